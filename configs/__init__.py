@@ -1,0 +1,1 @@
+"""A config class per family, and the geometry that a family's processor and model must agree on."""

@@ -1,0 +1,104 @@
+"""The base config: which modalities are loaded, and a `config.json` that stays in the official form."""
+
+from copy import deepcopy
+from typing import Any, ClassVar
+
+from transformers import PreTrainedConfig
+
+from .errors import InputError
+
+# The values of `mm_token_type_ids`. Text is 0.
+TOKEN_TYPES = {"image": 1, "video": 2, "audio": 3}
+
+
+def count_name(modality: str) -> str:
+    """The name of the model input that says how many items of `modality` each row owns."""
+    return f"batch_num_{modality}s"
+
+
+class MultimodalConfig(PreTrainedConfig):
+    """What every family's config shares.
+
+    `modalities` limits the encoders that a model allocates; None means all that the checkpoint has.
+    """
+
+    official_architecture: ClassVar[str]
+    keys_to_ignore_at_inference = ["cache", *(f"{modality}_outputs" for modality in TOKEN_TYPES)]
+
+    modalities: tuple[str, ...] | list[str] | None = None
+
+    @property
+    def supported_modalities(self) -> tuple[str, ...]:
+        """The media that this checkpoint was built for."""
+        raise NotImplementedError
+
+    @property
+    def loaded_modalities(self) -> tuple[str, ...]:
+        """The media that a model with this config can encode."""
+        if self.modalities is None:
+            return self.supported_modalities
+        asked = {self.modalities} if isinstance(self.modalities, str) else set(self.modalities)
+        if unknown := asked - {"text", *self.supported_modalities}:
+            raise InputError(
+                f"`modalities` names {sorted(unknown)}, which this model does not take. "
+                f"Choose from {self.supported_modalities}, or pass () for text only."
+            )
+        return tuple(modality for modality in self.supported_modalities if modality in asked)
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        # Overrides go through the constructor, so that values derived from them follow.
+        overridden = [key for key in kwargs if key in config_dict and not key.endswith("dtype")]
+        overrides = {key: kwargs.pop(key) for key in overridden if not isinstance(kwargs[key], dict)}
+        result = super().from_dict(deepcopy(config_dict) | overrides, **kwargs)
+        config = result[0] if isinstance(result, tuple) else result
+        config._as_read = deepcopy(config_dict)
+        return result
+
+    def to_dict(self) -> dict[str, Any]:
+        values = super().to_dict()
+        values.pop("_as_read", None)
+        if self.modalities is None:
+            values.pop("modalities", None)
+        return values | {"architectures": [self.official_architecture]}
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        """What `save_pretrained` writes: the file as it was read, with whatever has changed since."""
+        as_read = self.__dict__.get("_as_read")
+        if as_read is None:
+            values = _official_spelling(super().to_diff_dict())
+        else:
+            unchanged = type(self)(**deepcopy(as_read)).to_dict()
+            values = _apply_changes(*map(_official_spelling, (as_read, unchanged, self.to_dict())))
+        values.pop("_name_or_path", None)
+        values.pop("_commit_hash", None)
+        return values | {"architectures": [self.official_architecture], "model_type": self.model_type}
+
+
+def _official_spelling(values: dict[str, Any]) -> dict[str, Any]:
+    """Use the keys of transformers 4, which the checkpoints have. Older readers ignore the new ones in silence."""
+    values = {key: _official_spelling(value) if _is_config(key, value) else value for key, value in values.items()}
+    if "dtype" in values:
+        values["torch_dtype"] = values.pop("dtype")
+    if "rope_theta" in (values.get("rope_parameters") or {}):
+        rope = dict(values.pop("rope_parameters"))
+        values["rope_theta"] = rope.pop("rope_theta")
+        values["rope_scaling"] = None if rope == {"rope_type": "default"} else rope
+    return values
+
+
+def _is_config(key: str, value: Any) -> bool:
+    return isinstance(value, dict) and key.endswith("_config") and key != "quantization_config"
+
+
+def _apply_changes(file: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    """`file` with the differences between `before` and `after`."""
+    result = {key: value for key, value in file.items() if key in after or key not in before}
+    for key, value in after.items():
+        if _is_config(key, value) and _is_config(key, file.get(key)):
+            result[key] = _apply_changes(file[key], before[key], value)
+            if "torch_dtype" not in file[key]:  # Loading copies the model's dtype into every sub-config.
+                result[key].pop("torch_dtype", None)
+        elif key not in before or before[key] != value:
+            result[key] = value
+    return result

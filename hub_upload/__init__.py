@@ -1,0 +1,1 @@
+"""The package name reserved for exporting and publishing models. It has no contents yet."""
