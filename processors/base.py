@@ -1,0 +1,232 @@
+"""The base processor: from messages or prompts with media to model inputs, for every family."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from os import PathLike
+from typing import Any, ClassVar
+
+from transformers import BatchFeature, ProcessorMixin
+
+from ..configs.base import MultimodalConfig
+from ..configs.errors import InputError, located
+from ..configs.files import read_json
+from .marks import protect
+from .media.image import load_image
+from .media.sampling import Timeline, every_frame
+from .media.video import read_video
+from .messages import Media, Message, is_batch, media_of, parse_messages
+from .options import OPTION_GROUPS, TEXT_OPTIONS, VIDEO_OPTIONS, TextOptions, check_names, item_options, split_options
+from .pairing import distribute, locate
+from .rows import Item, Row, Span
+from .template import Template, choose_template
+from .text import TextEncoder
+
+
+class MultimodalProcessor(ProcessorMixin):
+    """Loads media, renders and expands prompts, finds replies and pads."""
+
+    # What a family supplies.
+
+    _config_class: ClassVar[type[MultimodalConfig]]
+    # Per modality, the options that a call or a single message part may set.
+    _media_options: ClassVar[dict[str, tuple[str, ...]]] = {"image": (), "video": VIDEO_OPTIONS}
+
+    @property
+    def _markers(self) -> dict[str, str]:
+        """For each modality that the model takes, what stands for one item in a rendered prompt."""
+        raise NotImplementedError
+
+    def _expand(self, parts: list[str | Media], options: dict[str, Any]) -> list[str | Item]:
+        """One prompt's texts and loaded media, in order, with the media prepared for the model."""
+        raise NotImplementedError
+
+    def _pick_frames(self, timeline: Timeline, options: dict[str, Any]) -> list[int]:
+        """The frames to take from a video file when no sampling is asked for. They must be bounded in number."""
+        raise NotImplementedError
+
+    # What a family may override.
+
+    @classmethod
+    def _settings(cls, config: Any, preprocessor: dict[str, Any]) -> dict[str, Any]:
+        """Constructor arguments that the official files keep in `config.json` or `preprocessor_config.json`."""
+        return {}
+
+    def _template_content(self, parts: list[str | Media]) -> Any:
+        """A message's content in the form that the chat template takes."""
+        return [
+            {"type": part.modality} if isinstance(part, Media) else {"type": "text", "text": part} for part in parts
+        ]
+
+    def _template_defaults(self) -> dict[str, Any]:
+        return {}
+
+    def _show(self, messages: list[Message], template: Template) -> str:
+        """The prompt for `tokenize=False`."""
+        return template.render(messages)
+
+    def _locate(self, prompt: str, media: list[Media]) -> list[str | Media]:
+        return locate(prompt, media, self._markers)
+
+    def _options_per_row(self, options: dict[str, Any], rows: int) -> list[dict[str, Any]]:
+        return [options] * rows
+
+    def _span_ids(self, span: Span, start: int) -> list[int]:
+        """The ids of a span that begins at position `start` of its row."""
+        return [self.tokenizer.convert_tokens_to_ids(span.token)] * span.length
+
+    def _load(self, media: Media, options: dict[str, Any]) -> Any:
+        if media.modality == "image":
+            return load_image(media.source)
+        if not options.get("do_sample_frames", True):
+            return read_video(media.source, None, None, every_frame)
+        num_frames, fps = options.get("num_frames"), options.get("fps")
+        return read_video(media.source, num_frames, fps, lambda timeline: self._pick_frames(timeline, options))
+
+    # The interface of transformers' processors.
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: str | PathLike[str], *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("tokenizer") is None:
+            kwargs.setdefault("padding_side", "left")  # `generate` continues from the last column.
+        return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+
+    @classmethod
+    def get_processor_dict(
+        cls, pretrained_model_name_or_path: str | PathLike[str], **kwargs: Any
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        saved, unused = super().get_processor_dict(pretrained_model_name_or_path, **kwargs)
+        config = read_json(pretrained_model_name_or_path, "config.json", kwargs)
+        if not config:
+            return saved, unused
+        preprocessor = read_json(pretrained_model_name_or_path, "preprocessor_config.json", kwargs)
+        settings = cls._settings(cls._config_class.from_dict(config), preprocessor)
+        return settings | {name: value for name, value in saved.items() if value is not None}, unused
+
+    def __call__(
+        self, images: Any = None, text: Any = None, videos: Any = None, audio: Any = None, **kwargs: Any
+    ) -> BatchFeature:
+        """Model inputs for prompts that are already rendered, and the media that their markers stand for.
+
+        Each modality's items come as one list per prompt, or as a flat list that is dealt out in order.
+        """
+        prompts = [text] if isinstance(text, str) else text
+        if not isinstance(prompts, list | tuple) or not prompts or not all(isinstance(p, str) for p in prompts):
+            raise InputError("`text` must be a prompt or a list of prompts. For messages, use `apply_chat_template`.")
+        text_options, options = split_options(kwargs, self._option_names())
+        media = distribute(prompts, {"image": images, "video": videos, "audio": audio}, self._markers)
+        rows = []
+        for index, row_options in enumerate(self._options_per_row(options, len(prompts))):
+            with _row(index, len(prompts)):
+                self._check_modalities(media[index])
+                rows.append(self._encode(protect(prompts[index]), media[index], row_options, text_options))
+        return text_options.batch(rows, self.tokenizer)
+
+    def apply_chat_template(
+        self,
+        conversation: Any,
+        chat_template: str | None = None,
+        *,
+        tokenize: bool = False,
+        return_dict: bool = False,
+        return_assistant_tokens_mask: bool = False,
+        sanitize_control_tokens: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Render one conversation or a list of them; with `tokenize`, load the media and return model inputs.
+
+        The arguments are transformers': `add_generation_prompt`, `continue_final_message`, `tools`, `return_tensors`,
+        `processor_kwargs`, the template's own variables and so on. Control tokens in a message are ordinary text
+        unless `sanitize_control_tokens` is False, and assistant masks need no markers in the template.
+        """
+        if sanitize_control_tokens and not tokenize:
+            raise InputError("`sanitize_control_tokens` acts on token ids. Pass `tokenize=True` with it.")
+        template, text_options, options = self._sort_arguments(chat_template=chat_template, **kwargs)
+        sanitize = sanitize_control_tokens is not False
+        conversations = conversation if is_batch(conversation) else [conversation]
+        results: list[Any] = []
+        for index, row_options in enumerate(self._options_per_row(options, len(conversations))):
+            with _row(index, len(conversations)):
+                messages = self._parse(conversations[index])
+                if tokenize:
+                    prompt = template.render_marked(messages, self._text(), sanitize, return_assistant_tokens_mask)
+                    results.append(self._encode(prompt, media_of(messages), row_options, text_options))
+                else:
+                    results.append(self._show(messages, template))
+        if not tokenize:
+            return results if is_batch(conversation) else results[0]
+        batch = text_options.batch(results, self.tokenizer, return_assistant_tokens_mask)
+        return batch if return_dict else batch["input_ids"]
+
+    # The steps.
+
+    def _encode_conversation(self, conversation: Any, for_training: bool = False, **kwargs: Any) -> Row:
+        """One conversation as a row, for `Chat` and `ChatCollator`. `kwargs` are those of `apply_chat_template`."""
+        template, text_options, options = self._sort_arguments(**kwargs)
+        messages = self._parse(conversation)
+        prompt = template.render_marked(messages, self._text(), sanitize=True, with_replies=for_training)
+        [options] = self._options_per_row(options, 1)
+        return self._encode(prompt, media_of(messages), options, text_options, close_replies=for_training)
+
+    def _text(self) -> TextEncoder:
+        return TextEncoder(self.tokenizer, self._markers.values())
+
+    def _option_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for names in self._media_options.values() for name in names))
+
+    def _sort_arguments(
+        self, chat_template: str | None = None, processor_kwargs: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> tuple[Template, TextOptions, dict[str, Any]]:
+        """The template with its variables, the text options and the media options."""
+        names = (*TEXT_OPTIONS, *OPTION_GROUPS, *self._option_names())
+        variables = {
+            name: value for name, value in (kwargs | dict(processor_kwargs or {})).items() if value is not None
+        }
+        options = {name: variables.pop(name) for name in names if name in variables}
+        source = choose_template(self.chat_template or self.tokenizer.chat_template, chat_template)
+        defaults = self.tokenizer.special_tokens_map | self._template_defaults()
+        template = Template(source, self._template_content, defaults, variables)
+        template.check()
+        return template, *split_options(options, self._option_names())
+
+    def _parse(self, conversation: Any) -> list[Message]:
+        messages = parse_messages(conversation)
+        self._check_modalities(media_of(messages))
+        return messages
+
+    def _check_modalities(self, media: Sequence[Media]) -> None:
+        if lacking := sorted({item.modality for item in media} - self._markers.keys()):
+            raise InputError(
+                f"this model takes no {lacking[0]}. Leave it out; it takes text, {', '.join(self._markers)}."
+            )
+
+    def _encode(
+        self,
+        prompt: str,
+        media: list[Media],
+        options: dict[str, Any],
+        text_options: TextOptions,
+        close_replies: bool = False,
+    ) -> Row:
+        """The row for a marked prompt and its media."""
+        for item in media:
+            with located(f"{item.modality} part"):
+                if item.source is None:
+                    raise InputError(f"it has no source. Give it a `path`, a `url` or the `{item.modality}` itself.")
+                check_names(item.options, self._media_options[item.modality])
+            if item.loaded is None:
+                item.loaded = self._load(item, item_options(options, item.options))
+        parts = self._expand(self._locate(prompt, media), options)
+        row = self._text().encode(parts, self._span_ids, text_options.add_special_tokens, close_replies)
+        return text_options.truncate(row, self.tokenizer)
+
+
+def _row(index: int, rows: int) -> AbstractContextManager[None]:
+    return located(f"row {index}") if rows > 1 else nullcontext()
+
+
+def require_processor(processor: object) -> None:
+    if not isinstance(processor, MultimodalProcessor):
+        raise InputError(
+            f"a {type(processor).__name__} is not one of polyvlm's processors. Import polyvlm first, then load a "
+            "checkpoint of a supported family with `AutoProcessor`."
+        )

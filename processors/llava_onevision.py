@@ -1,0 +1,91 @@
+"""LLaVA-OneVision's processor. The pixels come from transformers' image and video processors."""
+
+import math
+from typing import Any
+
+import torch
+from PIL import Image
+
+from ..configs.llava_onevision import Geometry, LlavaOnevisionConfig
+from .base import MultimodalProcessor
+from .marks import SPAN
+from .media.sampling import Timeline
+from .media.video import Video
+from .messages import Media
+from .rows import Item, Span
+
+MAX_FRAMES = 32  # From a video file, unless sampling is asked for.
+
+
+# `AutoProcessor` finds a class by the name in the checkpoint's files.
+class LlavaOnevisionProcessor(MultimodalProcessor):
+    """Tiles a conversation's only picture, gives several pictures one tile each, and pools video frames."""
+
+    _config_class = LlavaOnevisionConfig
+
+    def __init__(
+        self,
+        image_processor: Any,
+        tokenizer: Any,
+        video_processor: Any,
+        num_image_tokens: int = 729,
+        vision_feature_select_strategy: str = "full",
+        chat_template: str | None = None,
+        image_token: str = "<image>",
+        video_token: str = "<video>",
+        vision_aspect_ratio: str = "anyres_max_9",
+    ) -> None:
+        self.num_image_tokens = num_image_tokens
+        self.vision_feature_select_strategy = vision_feature_select_strategy
+        self.vision_aspect_ratio = vision_aspect_ratio
+        self.image_token, self.video_token = image_token, video_token
+        self.image_token_id, self.video_token_id = tokenizer.convert_tokens_to_ids([image_token, video_token])
+        super().__init__(image_processor, tokenizer, video_processor, chat_template=chat_template)
+
+    @classmethod
+    def _settings(cls, config: LlavaOnevisionConfig, preprocessor: dict[str, Any]) -> dict[str, Any]:
+        return {"num_image_tokens": config.geometry.side**2, "vision_aspect_ratio": config.vision_aspect_ratio}
+
+    @property
+    def _markers(self) -> dict[str, str]:
+        return {"image": self.image_token, "video": self.video_token}
+
+    @property
+    def _geometry(self) -> Geometry:
+        images = self.image_processor
+        side = math.isqrt(self.num_image_tokens)
+        return Geometry(images.size["height"], side, images.image_grid_pinpoints, self.vision_aspect_ratio)
+
+    def _pick_frames(self, timeline: Timeline, options: dict[str, Any]) -> list[int]:
+        return timeline.spread(MAX_FRAMES)
+
+    def _expand(self, parts: list[str | Media], options: dict[str, Any]) -> list[str | Item]:
+        alone = sum(isinstance(part, Media) and part.modality == "image" for part in parts) == 1
+
+        def prepare(media: Media) -> Item:
+            return self._image(media.loaded, alone) if media.modality == "image" else self._video(media.loaded)
+
+        return [part if isinstance(part, str) else prepare(part) for part in parts]
+
+    def _image(self, image: Image.Image, tiled: bool) -> Item:
+        # The image processor skips tiling only for a sample of several pictures, so a blank one keeps it company.
+        sample = [image] if tiled else [image, Image.new("RGB", (1, 1))]
+        tiles = self.image_processor([sample], return_tensors="pt")["pixel_values"][0]
+        tensors = {
+            "pixel_values": tiles,
+            "image_sizes": torch.tensor([[image.height, image.width]]),
+            "image_num_tiles": torch.tensor([len(tiles)]),
+        }
+        length = self._geometry.image_tokens(image.height, image.width, tiled)
+        return Item("image", SPAN, [Span("image", self.image_token, length)], tensors)
+
+    def _video(self, video: Video) -> Item:
+        frames = self.video_processor(
+            [torch.from_numpy(video.frames).permute(0, 3, 1, 2)],
+            input_data_format="channels_first",
+            do_sample_frames=False,
+            return_tensors="pt",
+        )["pixel_values_videos"][0]
+        # With two axes, a pipeline that batches its inputs joins the frames. With more, it keeps only the first.
+        tensors = {"pixel_values_videos": frames.flatten(1), "video_num_frames": torch.tensor([len(frames)])}
+        return Item("video", SPAN, [Span("video", self.video_token, self._geometry.video_tokens(len(frames)))], tensors)

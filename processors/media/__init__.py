@@ -1,0 +1,1 @@
+"""One loader per medium, used by the processors, the collator and the commands."""

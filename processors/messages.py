@@ -1,0 +1,82 @@
+"""Checking chat messages and bringing them into one form, in which content is a list of texts and `Media`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..configs.base import TOKEN_TYPES
+from ..configs.errors import InputError, located
+
+Message = dict[str, Any]
+
+
+@dataclass(eq=False)
+class Media:
+    """A picture, video or sound of a prompt. `loaded` keeps what was read from `source`, so that it is read once."""
+
+    modality: str
+    source: Any
+    options: dict[str, Any] = field(default_factory=dict)
+    loaded: Any = None
+
+
+def is_batch(conversation: Any) -> bool:
+    return (
+        isinstance(conversation, list | tuple) and len(conversation) > 0 and isinstance(conversation[0], list | tuple)
+    )
+
+
+def parse_messages(messages: Any) -> list[Message]:
+    """Copies of `messages` whose content is a list of strings and `Media`."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InputError("a conversation must be a list of at least one message, each with `role` and `content`.")
+    parsed = []
+    for index, message in enumerate(messages):
+        with located(f"message {index}"):
+            parsed.append(_parse_message(message))
+    return parsed
+
+
+def media_of(messages: Sequence[Message]) -> list[Media]:
+    return [part for message in messages for part in message["content"] if isinstance(part, Media)]
+
+
+def _without_nones(entry: Mapping[str, Any]) -> dict[str, Any]:
+    # `datasets` gives every dict of a column all keys, with None for those it did not have.
+    return {key: value for key, value in entry.items() if value is not None}
+
+
+def _parse_message(message: Any) -> Message:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InputError("it has no `role`. Write it as {'role': 'user', 'content': ...}.")
+    fields = _without_nones(message)
+    if "content" not in fields and "tool_calls" not in fields:
+        raise InputError("it has no `content`. Give it a string or a list of parts.")
+    content = fields.get("content", "")
+    if isinstance(content, str):
+        content = [content]
+    if not isinstance(content, list | tuple):
+        raise InputError(f"its `content` is a {type(content).__name__}. Give a string or a list of parts.")
+    return fields | {"content": [_parse_part(part) for part in content]}
+
+
+def _parse_part(part: Any) -> str | Media:
+    if isinstance(part, str | Media):
+        return part
+    if not isinstance(part, Mapping):
+        raise InputError(f"a part is a {type(part).__name__}. Write it as {{'type': 'image', 'image': ...}}.")
+    fields = _without_nones(part)
+    kind = fields.pop("type", None)
+    if kind == "text":
+        if not isinstance(fields.get("text"), str):
+            raise InputError("a text part has no string under `text`. Write it as {'type': 'text', 'text': ...}.")
+        return fields["text"]
+    if kind == "image_url":
+        url = fields.get("image_url")
+        return Media("image", url.get("url") if isinstance(url, Mapping) else url)
+    if not isinstance(kind, str) or kind not in TOKEN_TYPES:
+        raise InputError(f"a part has the type {kind!r}. Use one of: text, {', '.join(TOKEN_TYPES)}.")
+    sources = [fields.pop(key) for key in (kind, "path", "url", "base64") if key in fields]
+    if len(sources) > 1:
+        raise InputError(f"one {kind} part names {len(sources)} sources. Give each a part of its own.")
+    return Media(kind, sources[0] if sources else None, fields)

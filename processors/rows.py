@@ -1,0 +1,107 @@
+"""One tokenized prompt with its media, and padding such rows into a batch."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from transformers import BatchFeature
+
+from ..configs.base import count_name
+from ..configs.errors import InputError
+
+
+class Span(NamedTuple):
+    """A run of the placeholder `token` that features of `modality` will fill."""
+
+    modality: str
+    token: str
+    length: int
+
+
+@dataclass
+class Item:
+    """A picture, video or sound, ready for the model.
+
+    `text` replaces the item's marker and holds one `SPAN` mark for each of `spans`. `tensors` are model inputs that
+    are joined with other items' along the first axis. They alone decide the item's features.
+    """
+
+    modality: str
+    text: str
+    spans: list[Span]
+    tensors: dict[str, torch.Tensor]
+
+    def equals(self, other: "Item") -> bool:
+        return self.tensors.keys() == other.tensors.keys() and all(
+            torch.equal(tensor, other.tensors[name]) for name, tensor in self.tensors.items()
+        )
+
+
+@dataclass
+class Row:
+    """Per token its id, its `mm_token_type_ids` value and whether it is part of a reply; per item its tokens."""
+
+    ids: list[int] = field(default_factory=list)
+    token_types: list[int] = field(default_factory=list)
+    in_reply: list[bool] = field(default_factory=list)
+    items: list[Item] = field(default_factory=list)
+    extents: list[range] = field(default_factory=list)
+
+    def extend(self, ids: list[int], token_type: int = 0, in_reply: bool = False) -> None:
+        self.ids += ids
+        self.token_types += [token_type] * len(ids)
+        self.in_reply += [in_reply] * len(ids)
+
+    def boundary_before(self, position: int) -> int:
+        """`position`, or the start of the item that it would cut in two."""
+        return next((extent.start for extent in self.extents if position in extent), position)
+
+    def cut(self, start: int, stop: int) -> "Row":
+        """Tokens `start` to `stop`, with the items that lie wholly among them."""
+        kept = [index for index, extent in enumerate(self.extents) if start <= extent.start and extent.stop <= stop]
+        return Row(
+            self.ids[start:stop],
+            self.token_types[start:stop],
+            self.in_reply[start:stop],
+            [self.items[index] for index in kept],
+            [range(self.extents[index].start - start, self.extents[index].stop - start) for index in kept],
+        )
+
+
+def join_items(items: Sequence[Item]) -> dict[str, torch.Tensor]:
+    names = dict.fromkeys(name for item in items for name in item.tensors)
+    return {name: torch.cat([item.tensors[name] for item in items if name in item.tensors]) for name in names}
+
+
+def batch_rows(
+    rows: Sequence[Row],
+    pad_id: int,
+    length: int | None,
+    side: str,
+    return_tensors: str | None = "pt",
+    with_replies: bool = False,
+) -> BatchFeature:
+    """Model inputs for `rows`, padded to `length` on `side`. With no length the rows stay as they are."""
+    if side not in ("left", "right"):
+        raise InputError(f"`padding_side` is {side!r}. Use 'left' or 'right'.")
+
+    def pad(values: Sequence[int], filler: int = 0) -> list[int]:
+        padding = [filler] * ((length or 0) - len(values))
+        return [*padding, *values] if side == "left" else [*values, *padding]
+
+    data: dict[str, Any] = {
+        "input_ids": [pad(row.ids, pad_id) for row in rows],
+        "attention_mask": [pad([1] * len(row.ids)) for row in rows],
+        "mm_token_type_ids": [pad(row.token_types) for row in rows],
+    }
+    if return_tensors is not None and len(set(map(len, data["input_ids"]))) > 1:
+        raise InputError("the rows differ in length and cannot form a tensor. Pass `padding=True`.")
+    if with_replies:
+        data["assistant_masks"] = [pad(list(map(int, row.in_reply))) for row in rows]
+
+    owned = [Counter(item.modality for item in row.items) for row in rows]
+    for modality in sorted(set().union(*owned)):
+        data[count_name(modality)] = torch.tensor([counts[modality] for counts in owned])
+    return BatchFeature(data | join_items([item for row in rows for item in row.items]), tensor_type=return_tensors)
