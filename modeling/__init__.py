@@ -1,0 +1,1 @@
+"""The shared backbone and head, and a model per family."""

@@ -1,0 +1,204 @@
+"""The headless model: embed the text, encode the media, merge the two, decode."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from transformers import Cache
+from transformers.modeling_outputs import BaseModelOutputWithPooling, MultimodalBaseModelOutputWithPast
+from transformers.utils import can_return_tuple
+
+from ..configs.base import TOKEN_TYPES, count_name
+from ..configs.errors import InputError
+from .base import MultimodalPreTrainedModel
+from .spans import check_rows, features_of, merge
+
+# The input that carries each modality's content, in every family.
+MAIN_INPUTS = {"image": "pixel_values", "video": "pixel_values_videos", "audio": "input_features"}
+
+
+class MultimodalModel(MultimodalPreTrainedModel):
+    """A family's decoder, encoders and connector.
+
+    A family builds these modules and writes `get_<modality>_features`, whose `pooler_output` is one (tokens, width)
+    tensor per item. It may override `find_spans`, `get_position_ids`, `embed` and `decode`.
+    """
+
+    # Per modality, the inputs of `get_<modality>_features` besides the main one.
+    layout_inputs: ClassVar[dict[str, tuple[str, ...]]]
+    # The attributes that hold each part: `language`, `vision`, `audio`, `connector`. The main module comes first.
+    parts: ClassVar[dict[str, tuple[str, ...]]]
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        # The ids of `tokens_to_look_up()`. They come from the checkpoint's tokenizer, if it has one.
+        self.token_ids: dict[str, int] = {}
+
+    # What a family supplies or overrides.
+
+    @property
+    def stop_tokens(self) -> tuple[str, ...]:
+        """The tokens that end a turn."""
+        raise NotImplementedError
+
+    def tokens_to_look_up(self) -> tuple[str, ...]:
+        return self.stop_tokens
+
+    def placeholder_ids(self) -> dict[str, int]:
+        """Per modality, the id that fills its spans, as far as it is known."""
+        return {name: getattr(self.config, f"{name}_token_id") for name in self.config.supported_modalities}
+
+    def find_spans(self, input_ids: torch.Tensor, given: Collection[str]) -> torch.Tensor:
+        """`mm_token_type_ids` for a call that has none, and has media of the modalities `given`."""
+        token_types = torch.zeros_like(input_ids)
+        for modality, token_id in self.placeholder_ids().items():
+            token_types[input_ids == token_id] = TOKEN_TYPES[modality]
+        return token_types
+
+    def get_position_ids(
+        self, token_types: torch.Tensor, attention_mask: Any, media: Mapping[str, Any]
+    ) -> torch.Tensor | None:
+        """Positions for the tokens of `token_types`, which end where `attention_mask` ends. Padding takes none."""
+        if not isinstance(attention_mask, torch.Tensor) or attention_mask.ndim != 2:
+            return None
+        return (attention_mask.long().cumsum(-1) - 1).clamp(min=0)[:, -token_types.shape[1] :]
+
+    def embed(self, input_ids: torch.Tensor) -> torch.Tensor:
+        return self.get_input_embeddings()(input_ids)
+
+    def decode(self, input_ids: torch.Tensor | None, inputs_embeds: torch.Tensor, **kwargs: Any) -> Any:
+        return self.get_decoder()(inputs_embeds=inputs_embeds, **kwargs)
+
+    def lora_targets(self, part: str) -> list[nn.Module]:
+        """The layers of `part` that an adapter can learn in."""
+        roots = [getattr(self, name) for name in self.parts.get(part, ()) if hasattr(self, name)]
+        return [module for root in roots for module in root.modules() if isinstance(module, nn.Linear)]
+
+    # The parts, under transformers' names.
+
+    def get_decoder(self) -> Any:
+        return getattr(self, self.parts["language"][0])
+
+    def get_encoder(self, modality: str | None = None) -> Any:
+        if modality is None:
+            return self
+        self.require_encoder(modality)
+        return getattr(self, self.parts["audio" if modality == "audio" else "vision"][0])
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.get_decoder().get_input_embeddings()
+
+    def set_input_embeddings(self, value: nn.Module) -> None:
+        self.get_decoder().set_input_embeddings(value)
+
+    # The steps.
+
+    @classmethod
+    def media_input_names(cls) -> list[str]:
+        layouts = [name for names in cls.layout_inputs.values() for name in names]
+        return list(dict.fromkeys([*MAIN_INPUTS.values(), *layouts, *map(count_name, cls.layout_inputs)]))
+
+    def take_media(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Remove the media inputs from `kwargs` and return them."""
+        taken = {name: kwargs.pop(name, None) for name in self.media_input_names()}
+        return {name: value for name, value in taken.items() if value is not None}
+
+    def require_modality(self, modality: str) -> None:
+        if modality not in self.config.supported_modalities:
+            takes = ", ".join(self.config.supported_modalities)
+            raise InputError(f"this model takes no {modality}. Leave it out; it takes text, {takes}.")
+
+    def require_encoder(self, modality: str) -> None:
+        self.require_modality(modality)
+        if modality not in self.config.loaded_modalities:
+            raise InputError(
+                f"this model was loaded without its {modality} encoder. Load it with {modality!r} in `modalities`, "
+                "or pass the features as `mm_encoder_outputs`."
+            )
+
+    def encode_media(
+        self, media: Mapping[str, Any], precomputed: Mapping[str, Any] | None = None
+    ) -> dict[str, BaseModelOutputWithPooling]:
+        """Each modality's encoder output: the precomputed one, or that for its inputs in `media`."""
+        outputs = {modality: output for modality, output in (precomputed or {}).items() if output is not None}
+        for modality in outputs:
+            self.require_modality(modality)
+        for modality, main in MAIN_INPUTS.items():
+            if main not in media:
+                continue
+            if modality in outputs:
+                raise InputError(f"both `{main}` and precomputed {modality} features are given. Pass one of them.")
+            self.require_encoder(modality)
+            layout = {name: media[name] for name in self.layout_inputs[modality] if name in media}
+            outputs[modality] = getattr(self, f"get_{modality}_features")(media[main], **layout)
+        return outputs
+
+    def get_token_types(
+        self, tokens: torch.Tensor, token_types: torch.Tensor | None, given: Collection[str]
+    ) -> torch.Tensor:
+        """The call's `mm_token_type_ids` once checked against `tokens` (ids or embeddings), or else those found."""
+        if token_types is None and tokens.ndim == 2:
+            return self.find_spans(tokens, given)
+        if token_types is None:
+            if given:
+                raise InputError("embeddings do not show where the media goes. Pass `mm_token_type_ids` with them.")
+            return torch.zeros(tokens.shape[:2], dtype=torch.long, device=tokens.device)
+        if token_types.shape != tokens.shape[:2]:
+            raise InputError(
+                f"`mm_token_type_ids` has the shape {tuple(token_types.shape)}, but the prompt has "
+                f"{tuple(tokens.shape[:2])}. Cut or extend both alike; text has type 0."
+            )
+        for modality, token_id in self.placeholder_ids().items() if tokens.ndim == 2 else ():
+            stray = (token_types.to(tokens.device) == TOKEN_TYPES[modality]) & (tokens != token_id)
+            if stray.any():
+                raise InputError(
+                    f"row {int(stray.any(-1).nonzero()[0])}: `mm_token_type_ids` puts {modality} features where "
+                    "`input_ids` has no placeholders. Pass both as the processor made them."
+                )
+        return token_types
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: torch.Tensor | None = None,
+        attention_mask: Any = None,
+        position_ids: torch.Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: torch.Tensor | None = None,
+        mm_token_type_ids: torch.Tensor | None = None,
+        mm_encoder_outputs: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> MultimodalBaseModelOutputWithPast:
+        """Take the processor's output and return the decoder's hidden states."""
+        cache = kwargs.pop("past_key_values", cache)
+        media = self.take_media(kwargs)
+        tokens = inputs_embeds if input_ids is None else input_ids
+        if tokens is None:
+            raise InputError("there is no prompt. Pass `input_ids` or `inputs_embeds`.")
+        hidden = self.embed(tokens) if inputs_embeds is None else inputs_embeds
+
+        encoded = self.encode_media(media, mm_encoder_outputs)
+        if cache is not None and tokens.shape[1] == 1 and not encoded:
+            # A decoding step is text, even if the model wrote a placeholder. No check waits for the device.
+            token_types = torch.zeros(tokens.shape[:2], dtype=torch.long, device=tokens.device)
+        else:
+            token_types = self.get_token_types(tokens, mm_token_type_ids, encoded)
+            features = features_of(encoded)
+            check_rows(token_types, features, media)
+            hidden = merge(hidden, token_types, features)
+
+        if position_ids is None:
+            position_ids = self.get_position_ids(token_types, attention_mask, media)
+        outputs = self.decode(
+            input_ids,
+            hidden,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=cache,
+            return_dict=True,
+            **kwargs,
+        )
+        return MultimodalBaseModelOutputWithPast(
+            **outputs, **{f"{modality}_outputs": output for modality, output in encoded.items()}
+        )

@@ -1,0 +1,46 @@
+"""The base of every model class: checkpoint names, and the names of the media inputs."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import register_checkpoint_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
+
+
+class MultimodalPreTrainedModel(PreTrainedModel):
+    """What backbones and the classes with a head share."""
+
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
+    _can_compile_fullgraph = True
+    _skip_keys_device_placement = ["cache"]
+
+    # (pattern on disk, name in memory), applied in order on loading and in reverse on saving. The class with the
+    # head brings each name under the backbone; the backbone then renames within itself.
+    checkpoint_names: ClassVar[tuple[tuple[str, str], ...]] = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # transformers looks mappings up by class name, so a subclass would inherit none.
+        renamings = [WeightRenaming(on_disk, in_memory) for on_disk, in_memory in cls.checkpoint_names]
+        if renamings:
+            register_checkpoint_conversion_mapping(cls.__name__, renamings, overwrite=True)
+
+
+def with_keywords(forward: Callable[..., Any], names: list[str]) -> Callable[..., Any]:
+    """`forward`, with `names` spelled out in its signature. `Trainer` drops the columns that it does not find there."""
+
+    @functools.wraps(forward)
+    def spelled_out(*args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    signature = inspect.signature(forward)
+    *named, rest = signature.parameters.values()
+    new = [name for name in names if name not in signature.parameters]
+    added = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in new]
+    spelled_out.__dict__["__signature__"] = signature.replace(parameters=[*named, *added, rest])
+    return spelled_out

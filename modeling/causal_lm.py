@@ -1,0 +1,137 @@
+"""The thin class over a backbone: the head, the loss and `generate`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from transformers import Cache
+from transformers.modeling_outputs import MultimodalCausalLMOutputWithPast
+from transformers.modeling_utils import slice_logits_to_keep
+from transformers.utils import can_return_tuple
+
+from ..configs.errors import InputError
+from .adapters import AdapterMixin, refuse_unmatched_adapter_keys
+from .backbone import MultimodalModel
+from .base import MultimodalPreTrainedModel, with_keywords
+from .generation import MultimodalGenerationMixin
+
+IGNORE = -100
+# What `ChatCollator` reads from a row. Naming them in `forward` keeps `Trainer` from dropping them.
+ROW_COLUMNS = ("messages", "tools", "chat_template_kwargs")
+
+
+class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalGenerationMixin):
+    """A family names its `backbone_class`, `config_class` and `checkpoint_names`."""
+
+    backbone_class: ClassVar[type[MultimodalModel]]
+    accepts_loss_kwargs = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        backbone = cls.backbone_class
+        cls.input_modalities = (*backbone.layout_inputs, "text")
+        embeddings = f"{cls.base_model_prefix}.{backbone.parts['language'][0]}.embed_tokens.weight"
+        cls._tied_weights_keys = {"lm_head.weight": embeddings}
+        if "backbone_class" in cls.__dict__:
+            cls.forward = with_keywords(cls.forward, [*backbone.media_input_names(), *ROW_COLUMNS])
+
+    def __init__(self, config: Any, modalities: Sequence[str] | None = None) -> None:
+        if modalities is not None:
+            config.modalities = modalities
+        super().__init__(config)
+        text = config.get_text_config()
+        self.add_module(self.base_model_prefix, self.backbone_class(config))
+        self.lm_head = nn.Linear(text.hidden_size, text.vocab_size, bias=False)
+        self.register_load_state_dict_post_hook(refuse_unmatched_adapter_keys)
+        self.post_init()
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.base_model.get_input_embeddings()
+
+    def set_input_embeddings(self, value: nn.Module) -> None:
+        self.base_model.set_input_embeddings(value)
+
+    def get_decoder(self) -> nn.Module:
+        return self.base_model.get_decoder()
+
+    @property
+    def get_image_features(self) -> Callable[..., Any]:
+        return self.base_model.get_image_features
+
+    @property
+    def get_video_features(self) -> Callable[..., Any]:
+        return self.base_model.get_video_features
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: torch.Tensor | None = None,
+        attention_mask: Any = None,
+        position_ids: torch.Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: torch.Tensor | None = None,
+        mm_token_type_ids: torch.Tensor | None = None,
+        mm_encoder_outputs: Mapping[str, Any] | None = None,
+        labels: torch.Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | torch.Tensor = 0,
+        skip_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> MultimodalCausalLMOutputWithPast:
+        """Take the processor's output and return logits and, with `labels`, the causal loss.
+
+        In training with labels the head runs on the labelled positions only and `logits` is None, unless
+        `skip_logits` is False.
+        """
+        if any([kwargs.pop(name, None) is not None for name in ROW_COLUMNS]):  # noqa: C419 (every name is popped)
+            raise InputError("the model got raw `messages`. Pass them through the processor or `ChatCollator` first.")
+        targets = _targets(labels, kwargs.pop("shift_labels", None))
+        items_in_batch = kwargs.pop("num_items_in_batch", None)
+        training = self.training and targets is not None
+        outputs = self.base_model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=cache,
+            inputs_embeds=inputs_embeds,
+            mm_token_type_ids=mm_token_type_ids,
+            mm_encoder_outputs=mm_encoder_outputs,
+            use_cache=False if training and use_cache is None and cache is None else use_cache,
+            return_dict=True,
+            **kwargs,
+        )
+        hidden = outputs.last_hidden_state
+
+        loss = logits = None
+        if targets is None or not (training if skip_logits is None else skip_logits):
+            logits = self._score(slice_logits_to_keep(hidden, logits_to_keep))
+        if targets is not None:
+            loss = self._loss(hidden, targets.to(hidden.device), items_in_batch)
+        rest = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
+        return MultimodalCausalLMOutputWithPast(loss=loss, logits=logits, **rest)
+
+    def _score(self, hidden: torch.Tensor) -> torch.Tensor:
+        scaling = getattr(self.config.get_text_config(), "logits_scaling", None)
+        return self.lm_head(hidden) if scaling is None else self.lm_head(hidden) / scaling
+
+    def _loss(self, hidden: torch.Tensor, targets: torch.Tensor, items_in_batch: Any) -> torch.Tensor:
+        if targets.shape != hidden.shape[:2]:
+            raise InputError(
+                f"`labels` has the shape {tuple(targets.shape)}, but the prompt {tuple(hidden.shape[:2])}."
+            )
+        labelled = targets != IGNORE
+        logits = self._score(hidden[labelled]).float()
+        total = nn.functional.cross_entropy(logits, targets[labelled].to(logits.device), reduction="sum")
+        count = labelled.sum() if items_in_batch is None else torch.as_tensor(items_in_batch)
+        return total / count.to(total.device).clamp(min=1)
+
+
+def _targets(labels: torch.Tensor | None, shifted: torch.Tensor | None) -> torch.Tensor | None:
+    """For each position, the id that it should predict."""
+    if shifted is not None or labels is None:
+        return shifted
+    targets = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE)
+    if (targets == IGNORE).all():
+        raise InputError("no token of the batch has a label, so there is nothing to learn. Check for cut-off replies.")
+    return targets

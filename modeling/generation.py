@@ -1,0 +1,139 @@
+"""What transformers' `generate` needs in order to work with spans. The decoding loops are its own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers import GenerationMixin
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+from ..configs.base import TOKEN_TYPES
+from ..configs.errors import InputError
+from ..configs.files import read_token_ids
+from .spans import Features, check_rows, features_of, merge
+
+
+class MultimodalGenerationMixin(GenerationMixin):
+    """Encodes the media once, and lays the features out like the prompt.
+
+    In that form (`span_features`) they are repeated for beams with every other input, and each forward pass takes
+    just the columns that it runs, whatever the cache already holds.
+    """
+
+    def adjust_generation_fn(
+        self, generation_config: Any, from_auto_class: bool, from_pipeline: Any, checkpoint: Any, **kwargs: Any
+    ) -> None:
+        """The last step of `from_pretrained`, and the one that knows where the checkpoint's other files are."""
+        super().adjust_generation_fn(generation_config, from_auto_class, from_pipeline, checkpoint, **kwargs)
+        if checkpoint is not None:
+            self.base_model.token_ids = read_token_ids(checkpoint, self.base_model.tokens_to_look_up(), kwargs)
+        if generation_config is None:
+            self.stop_at_end_of_turn()
+
+    def stop_at_end_of_turn(self) -> None:
+        """Complete the generation config, since several official ones lack the token that ends a turn."""
+        settings, backbone = self.generation_config, self.base_model
+        stored = [] if settings.eos_token_id is None else torch.tensor(settings.eos_token_id).reshape(-1).tolist()
+        found = [backbone.token_ids[token] for token in backbone.stop_tokens if token in backbone.token_ids]
+        stops = list(dict.fromkeys(stored + found))
+        if stops != stored:
+            settings.eos_token_id = stops
+        if settings.pad_token_id is None and stops:
+            settings.pad_token_id = stops[0]
+
+    @torch.no_grad()
+    def generate(self, inputs: torch.Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
+        """transformers' `generate`, for the processor's whole output. Rows may be padded on either side."""
+        if inputs is not None:
+            kwargs["input_ids"] = inputs
+        if "past_key_values" in kwargs:
+            kwargs["cache"] = kwargs.pop("past_key_values")
+        input_ids = kwargs.get("input_ids")
+        moved = _move_padding_left(kwargs)
+        self._prepare_media(kwargs)
+        output = super().generate(None, *args, **kwargs)
+        if moved and input_ids is not None:
+            sequences = getattr(output, "sequences", output)
+            sequences[:, : input_ids.shape[1]] = input_ids.repeat_interleave(len(sequences) // len(input_ids), dim=0)
+        return output
+
+    def _prepare_media(self, kwargs: dict[str, Any]) -> None:
+        """Replace the media inputs in `kwargs` by `span_features`."""
+        backbone = self.base_model
+        media = backbone.take_media(kwargs)
+        features = features_of(backbone.encode_media(media, kwargs.pop("mm_encoder_outputs", None)))
+        tokens = kwargs.get("inputs_embeds") if kwargs.get("input_ids") is None else kwargs["input_ids"]
+        if tokens is None:
+            if features:
+                raise InputError("there is media but no prompt. Pass the processor's whole output.")
+            return
+
+        mask = kwargs.get("attention_mask")
+        token_types = backbone.get_token_types(tokens, kwargs.pop("mm_token_type_ids", None), features)
+        if kwargs.get("position_ids") is None:
+            kwargs["position_ids"] = backbone.get_position_ids(token_types, mask, media)
+        if kwargs.get("cache") is not None:
+            earlier = 0 if mask is None else mask.shape[1] - tokens.shape[1]
+            token_types = _without_cached(token_types, features, int(kwargs["cache"].get_seq_length()) - earlier)
+        check_rows(token_types, features, media)
+        if items := [item for items in features.values() for item in items]:
+            blank = items[0].new_zeros(*token_types.shape, self.config.get_text_config().hidden_size)
+            kwargs["span_features"] = merge(blank, token_types, features)
+            kwargs["mm_token_type_ids"] = token_types
+
+    def prepare_inputs_for_generation(
+        self,
+        input_ids: torch.Tensor,
+        inputs_embeds: torch.Tensor | None = None,
+        span_features: torch.Tensor | None = None,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        inputs = super().prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)
+        if span_features is None:
+            # Placeholders that the model wrote itself are text.
+            tokens = inputs["inputs_embeds"] if inputs["input_ids"] is None else inputs["input_ids"]
+            inputs["mm_token_type_ids"] = torch.zeros(tokens.shape[:2], dtype=torch.long, device=tokens.device)
+            return inputs
+
+        token_types, end = inputs["mm_token_type_ids"], kwargs["mm_token_type_ids"].shape[1]
+        columns = span_features[:, end - token_types.shape[1] : end]
+        if columns.shape[1]:
+            in_prompt = token_types[:, : columns.shape[1]].to(columns.device)
+            inputs["mm_encoder_outputs"] = _by_modality(columns, in_prompt)
+        return inputs
+
+
+def _by_modality(columns: torch.Tensor, token_types: torch.Tensor) -> Mapping[str, BaseModelOutputWithPooling]:
+    places = {modality: token_types == token_type for modality, token_type in TOKEN_TYPES.items()}
+    return {
+        modality: BaseModelOutputWithPooling(pooler_output=columns[place].split(place.sum(-1).tolist()))
+        for modality, place in places.items()
+        if place.any()
+    }
+
+
+def _without_cached(token_types: torch.Tensor, features: Features, cached: int) -> torch.Tensor:
+    """Drop the spans among the first `cached` tokens for each modality whose features leave them out."""
+    token_types = token_types.clone()
+    seen = token_types[:, : max(cached, 0)]
+    for modality, token_type in TOKEN_TYPES.items():
+        if sum(map(len, features.get(modality, ()))) < (token_types == token_type).sum():
+            seen[seen == token_type] = 0
+    return token_types
+
+
+def _move_padding_left(kwargs: dict[str, Any]) -> bool:
+    """Make every row end in the last column, from which `generate` continues. Says whether anything moved."""
+    mask = kwargs.get("attention_mask")
+    if not isinstance(mask, torch.Tensor) or mask.ndim != 2 or mask[:, -1].all():
+        return False
+    if kwargs.get("position_ids") is not None or (kwargs.get("cache") is not None and kwargs["cache"].get_seq_length()):
+        raise InputError(
+            "a row ends in padding, so it cannot be continued. Pass `padding_side='left'` to the processor."
+        )
+    order = mask.long().argsort(dim=1, stable=True)
+    rows = torch.arange(len(mask), device=mask.device)[:, None]
+    for name in ("input_ids", "inputs_embeds", "attention_mask", "mm_token_type_ids"):
+        if kwargs.get(name) is not None:
+            kwargs[name] = kwargs[name][rows, order]
+    return True

@@ -1,0 +1,162 @@
+"""The transformer block of every encoder. It takes segments packed along one axis, and attends within each."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.activations import ACT2FN
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+CHUNK_TOKENS = 16384  # A block works on about this many tokens at a time, which bounds its memory on long videos.
+
+
+def chunks(lengths: Sequence[int]) -> Iterator[tuple[slice, list[int]]]:
+    """Runs of whole segments with at most `CHUNK_TOKENS` tokens (or one segment): their place and their lengths."""
+    start, size = 0, 0
+    run: list[int] = []
+    for length in lengths:
+        if run and size + length > CHUNK_TOKENS:
+            yield slice(start, start + size), run
+            start, size, run = start + size, 0, []
+        size += length
+        run.append(length)
+    yield slice(start, start + size), run
+
+
+def concatenate(tensors: list[torch.Tensor]) -> torch.Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+
+
+def _eager_attention(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: None,
+    scaling: float,
+    dropout: float,
+    is_causal: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    weights = (query @ key.mT * scaling).softmax(-1, dtype=torch.float32).to(value.dtype)
+    return (nn.functional.dropout(weights, dropout) @ value).transpose(1, 2), weights
+
+
+class PackedAttention(nn.Module):
+    """What attention layers share: each segment's queries see that segment's keys only."""
+
+    is_causal = False
+
+    def __init__(self, config: PreTrainedConfig, heads: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.config, self.heads, self.dropout = config, heads, dropout
+
+    def attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        query_lengths: Sequence[int],
+        key_lengths: Sequence[int],
+    ) -> torch.Tensor:
+        """(tokens, width) in and out. Neighbouring segments of one size run as a batch, so nothing is padded."""
+        attention = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, _eager_attention)
+        head_size = query.shape[-1] // self.heads
+        options = {"scaling": head_size**-0.5, "dropout": self.dropout if self.training else 0.0, "is_causal": False}
+        runs = [(len(list(run)), *sizes) for sizes, run in groupby(zip(query_lengths, key_lengths, strict=True))]
+        query_sizes, key_sizes = [n * length for n, length, _ in runs], [n * length for n, _, length in runs]
+        outputs = []
+        for (count, _, _), *tensors in zip(
+            runs, query.split(query_sizes), key.split(key_sizes), value.split(key_sizes), strict=True
+        ):
+            heads = [tensor.reshape(count, -1, self.heads, head_size).transpose(1, 2) for tensor in tensors]
+            outputs.append(attention(self, *heads, None, **options)[0].reshape(-1, query.shape[-1]))
+        return concatenate(outputs)
+
+
+class SelfAttention(PackedAttention):
+    def __init__(self, config: PreTrainedConfig, fused_qkv: bool = False) -> None:
+        super().__init__(config, config.num_attention_heads, config.attention_dropout)
+        width = config.hidden_size
+        self.fused_qkv = fused_qkv
+        if fused_qkv:
+            self.qkv_proj = nn.Linear(width, 3 * width)
+        else:
+            self.q_proj, self.k_proj, self.v_proj = (nn.Linear(width, width) for _ in range(3))
+        self.out_proj = nn.Linear(width, width)
+
+    def forward(self, hidden: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
+        if self.fused_qkv:
+            query, key, value = self.qkv_proj(hidden).chunk(3, dim=-1)
+        else:
+            query, key, value = self.q_proj(hidden), self.k_proj(hidden), self.v_proj(hidden)
+        return self.out_proj(self.attend(query, key, value, lengths, lengths))
+
+
+class Mlp(nn.Module):
+    def __init__(self, width: int, inner_width: int, activation: str) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(width, inner_width)
+        self.activation = ACT2FN[activation]
+        self.fc2 = nn.Linear(inner_width, width)
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.fc2(self.activation(self.fc1(hidden)))
+
+
+class EncoderBlock(GradientCheckpointingLayer):
+    """A pre-norm block around any attention, MLP and kind of norm."""
+
+    def __init__(self, attention: nn.Module, mlp: nn.Module, make_norm: Callable[[], nn.Module]) -> None:
+        super().__init__()
+        self.layer_norm1 = make_norm()
+        self.self_attn = attention
+        self.layer_norm2 = make_norm()
+        self.mlp = mlp
+
+    def forward(self, hidden: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
+        """`hidden` is (tokens, width), the segments of `lengths` one after the other."""
+        outputs = []
+        for place, run in chunks(lengths):
+            part = hidden[place]
+            part = part + self.self_attn(self.layer_norm1(part), run)
+            outputs.append(part + self.mlp(self.layer_norm2(part)))
+        return concatenate(outputs)
+
+
+def vit_blocks(config: PreTrainedConfig, depth: int, fused_qkv: bool = False) -> nn.ModuleList:
+    """Blocks with LayerNorm, biases and a two-layer MLP, as in SigLIP."""
+    return nn.ModuleList(
+        EncoderBlock(
+            SelfAttention(config, fused_qkv),
+            Mlp(config.hidden_size, config.intermediate_size, config.hidden_act),
+            lambda: nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps),
+        )
+        for _ in range(depth)
+    )
+
+
+def run_block(block: nn.Module, hidden: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
+    """Call `block`, building a graph only from the first trainable parameter on."""
+    if not torch.is_grad_enabled() or hidden.requires_grad:
+        return block(hidden, lengths)
+    if any(parameter.requires_grad for parameter in block.parameters()):
+        # Reentrant checkpointing gives parameters no gradient unless an input requires one.
+        return block(hidden.detach().requires_grad_(), lengths)
+    with torch.no_grad():
+        return block(hidden, lengths)
+
+
+class Encoder(PreTrainedModel):
+    """The base of the towers.
+
+    It exposes no input embeddings: transformers would make their output require gradients under checkpointing, and
+    every step would then go back through a frozen tower.
+    """
+
+    main_input_name = "pixel_values"
+    supports_gradient_checkpointing = True
+    _no_split_modules = ["EncoderBlock"]
+    _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True

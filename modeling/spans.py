@@ -1,0 +1,69 @@
+"""Checking that each row's spans and media agree, and writing the features into the spans."""
+
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from ..configs.base import TOKEN_TYPES, count_name
+from ..configs.errors import InputError
+
+Features = dict[str, list[torch.Tensor]]  # Per modality, one (tokens, width) tensor per item, in prompt order.
+
+
+def features_of(encoder_outputs: Mapping[str, Any]) -> Features:
+    features = {}
+    for modality, output in encoder_outputs.items():
+        items = getattr(output, "pooler_output", output)
+        features[modality] = [items] if isinstance(items, torch.Tensor) and items.ndim == 2 else list(items)
+    return features
+
+
+def check_rows(token_types: torch.Tensor, features: Features, media: Mapping[str, Any]) -> None:
+    """Refuse a batch unless each row's spans take a whole number of items, and those are its own."""
+    for modality, token_type in TOKEN_TYPES.items():
+        spans = (token_types == token_type).sum(-1).tolist()
+        ends = [0, *accumulate(len(item) for item in features.get(modality, ()))]
+        owned = media.get(count_name(modality))
+        # transformers' processors leave out the rows without media, so their counts cannot be told to rows.
+        known = owned is not None and len(owned) == len(spans) and sum(map(int, owned)) == len(ends) - 1
+        used = 0
+        for row, tokens in enumerate(spans):
+            start = ends[used]
+            if owned is not None and known:
+                used += int(owned[row])
+            elif row == len(spans) - 1:
+                used = len(ends) - 1
+            else:
+                while ends[used] < start + tokens and used < len(ends) - 1:
+                    used += 1
+            if ends[used] - start != tokens:
+                raise InputError(f"row {row}: {_mismatch(modality, tokens, ends[used] - start)}")
+
+
+def _mismatch(modality: str, tokens: int, features: int) -> str:
+    if features == 0:
+        return f"it has {tokens} {modality} placeholders but no {modality}. Pass the processor's whole output."
+    if tokens == 0:
+        return f"its {modality} has no placeholders to fill. Build the prompt and the media in one processor call."
+    return (
+        f"it has {tokens} {modality} placeholders, but its {modality} input gives {features} features. "
+        "Pass the output of this checkpoint's processor, neither truncated nor mixed with another call's."
+    )
+
+
+def merge(embeddings: torch.Tensor, token_types: torch.Tensor, features: Features) -> torch.Tensor:
+    """A copy of `embeddings` (batch, length, width) with each modality's features at its own positions."""
+    for modality, items in features.items():
+        if not items:
+            continue
+        values = torch.cat([item.to(embeddings.device, embeddings.dtype) for item in items])
+        if values.shape[-1] != embeddings.shape[-1]:
+            raise InputError(
+                f"the {modality} features are {values.shape[-1]} wide, but the decoder is {embeddings.shape[-1]}. "
+                f"Compute them with this model's `get_{modality}_features`."
+            )
+        places = (token_types == TOKEN_TYPES[modality]).to(embeddings.device)
+        embeddings = embeddings.masked_scatter(places[..., None], values)
+    return embeddings
