@@ -1,0 +1,18 @@
+"""Multimodal model families as ordinary transformers models. Importing this registers them with the Auto classes.
+
+The names in `__all__` are the public interface. The subpackages are private.
+"""
+
+from . import _registry
+from ._chat import Chat
+from ._parts import from_parts
+from .configs.errors import InputError
+from .processors.media.image import load_image
+from .processors.media.video import load_video
+from .training.collator import ChatCollator
+from .training.lora import lora_config
+
+__all__ = ["Chat", "ChatCollator", "InputError", "from_parts", "load_image", "load_video", "lora_config"]
+
+for _family in _registry.FAMILIES:
+    _registry.register(_family)

@@ -1,0 +1,108 @@
+"""Joining a pretrained tower and a pretrained language model into a model of the MiniCPM-V family."""
+
+from os import PathLike
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, SiglipModel, SiglipVisionModel
+
+from .configs.errors import InputError, require_integer
+from .configs.files import read_json
+from .configs.minicpm_v import PLACEHOLDER, MiniCPMVConfig
+from .modeling.minicpm_v import MiniCPMVForCausalLM
+from .processors.minicpm_v import MiniCPMVProcessor
+
+# The version whose decoder is of each type.
+_VERSIONS = {"llama": 4.0, "qwen2": 2.6, "qwen3": 4.5}
+_TOKENS = [PLACEHOLDER, *(f"<{slash}{name}>" for name in ("image", "slice", "image_id") for slash in ("", "/"))]
+
+
+def from_parts(
+    vision: str | PathLike[str],
+    language: str | PathLike[str],
+    *,
+    query_num: int = 64,
+    scale_resolution: int | None = None,
+    max_slice_nums: int = 9,
+    chat_template: str | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> tuple[MiniCPMVForCausalLM, MiniCPMVProcessor]:
+    """A `(model, processor)` with the weights of a SigLIP tower and a Llama, Qwen2 or Qwen3 chat model.
+
+    `vision` and `language` are hub ids or folders. The resampler between them is random, so the model must be trained
+    before it can see. Each view of a picture has about `scale_resolution` squared pixels (by default the tower's own
+    size) and takes `query_num` tokens. `chat_template` replaces the language model's template.
+    """
+    require_integer("query_num", query_num)
+    require_integer("max_slice_nums", max_slice_nums)
+    vision_config, text_config = AutoConfig.from_pretrained(vision), AutoConfig.from_pretrained(language)
+    if vision_config.model_type not in ("siglip", "siglip_vision_model"):
+        raise InputError(f"`vision` is a {vision_config.model_type} model. Pass a SigLIP model.")
+    if text_config.model_type not in _VERSIONS:
+        raise InputError(f"`language` is a {text_config.model_type} model. Pass one of type {', '.join(_VERSIONS)}.")
+    tokenizer = AutoTokenizer.from_pretrained(language, padding_side="left")
+    tokenizer.chat_template = chat_template or tokenizer.chat_template
+    if tokenizer.chat_template is None:
+        raise InputError("`language` has no chat template. Pass an instruction-tuned model, or a `chat_template`.")
+    tokenizer.add_tokens(_TOKENS, special_tokens=True)
+
+    if vision_config.model_type == "siglip":
+        tower = SiglipModel.from_pretrained(vision, dtype=dtype).vision_model
+    else:
+        tower = SiglipVisionModel.from_pretrained(vision, dtype=dtype)
+    decoder = AutoModelForCausalLM.from_pretrained(language, dtype=dtype)
+    _make_room(decoder, len(tokenizer))
+
+    scale_resolution = tower.config.image_size if scale_resolution is None else scale_resolution
+    require_integer("scale_resolution", scale_resolution, least=tower.config.patch_size)
+    config = MiniCPMVConfig(
+        version=_VERSIONS[text_config.model_type],
+        text_config=decoder.config,
+        vision_config=tower.config,
+        query_num=query_num,
+        patch_size=tower.config.patch_size,
+        drop_vision_last_layer=False,
+        tie_word_embeddings=decoder.config.tie_word_embeddings,
+    )
+    statistics = read_json(vision, "preprocessor_config.json", {})
+    processor = MiniCPMVProcessor(
+        tokenizer,
+        config.release.name,
+        image_feature_size=query_num,
+        max_slice_nums=max_slice_nums,
+        scale_resolution=scale_resolution,
+        patch_size=config.patch_size,
+        use_image_id=False,
+        norm_mean=statistics.get("image_mean", (0.5, 0.5, 0.5)),
+        norm_std=statistics.get("image_std", (0.5, 0.5, 0.5)),
+    )
+    return _assemble(config, tower, decoder, tokenizer), processor
+
+
+@torch.no_grad()
+def _make_room(decoder: Any, size: int) -> None:
+    """Give new tokens the mean embedding, which keeps the model from writing them."""
+    known = decoder.config.vocab_size
+    if size > known:
+        decoder.resize_token_embeddings(size, mean_resizing=False)
+        for table in (decoder.get_input_embeddings().weight, decoder.get_output_embeddings().weight):
+            table[known:] = table[:known].mean(0)
+
+
+@torch.no_grad()
+def _assemble(config: MiniCPMVConfig, tower: Any, decoder: Any, tokenizer: Any) -> MiniCPMVForCausalLM:
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=decoder.dtype)
+    backbone = model.base_model
+    backbone.model, model.lm_head = decoder.base_model, decoder.lm_head
+    weights = {name.replace("encoder.layers", "encoder.blocks"): value for name, value in tower.state_dict().items()}
+    backbone.vpm.load_state_dict({name: weights[name] for name in backbone.vpm.state_dict()}, assign=True)
+    backbone.resampler.to_empty(device=decoder.device).apply(backbone._init_weights)
+    # Start the picture's vectors at the size of the text's.
+    backbone.resampler.proj *= decoder.get_input_embeddings().weight.float().std()
+
+    model.generation_config = decoder.generation_config
+    added = tokenizer.get_added_vocab()
+    backbone.token_ids = {token: added[token] for token in backbone.tokens_to_look_up() if token in added}
+    model.stop_at_end_of_turn()
+    return model.eval()

@@ -1,0 +1,62 @@
+"""The families, and their registration with transformers' Auto classes."""
+
+from typing import NamedTuple
+
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForMultimodalLM,
+    AutoProcessor,
+    AutoTokenizer,
+    PreTrainedConfig,
+)
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+
+from .modeling.causal_lm import MultimodalForCausalLM
+from .modeling.llava_onevision import OneVisionForCausalLM
+from .modeling.minicpm_v import MiniCPMOForCausalLM, MiniCPMVForCausalLM
+from .processors.base import MultimodalProcessor
+from .processors.llava_onevision import LlavaOnevisionProcessor
+from .processors.minicpm_v import MiniCPMOProcessor, MiniCPMVProcessor
+from .processors.minicpm_v_tokenizer import LlamaTokenizerWrapper, MiniCPMOTokenizer, MiniCPMVTokenizer
+
+
+class Family(NamedTuple):
+    model: type[MultimodalForCausalLM]
+    processor: type[MultimodalProcessor]
+    tokenizers: tuple[type, ...] = ()  # Each named as in the checkpoints' files, without `Fast`.
+    auto_model_has_head: bool = False  # For model cards that generate with what `AutoModel` gives.
+
+
+FAMILIES = (
+    Family(OneVisionForCausalLM, LlavaOnevisionProcessor),
+    Family(
+        MiniCPMVForCausalLM, MiniCPMVProcessor, (MiniCPMVTokenizer, LlamaTokenizerWrapper), auto_model_has_head=True
+    ),
+    Family(MiniCPMOForCausalLM, MiniCPMOProcessor, (MiniCPMOTokenizer,), auto_model_has_head=True),
+)
+
+
+def register(family: Family) -> None:
+    config = family.model.config_class
+    AutoConfig.register(config.model_type, config, exist_ok=True)
+    AutoModel.register(
+        config, family.model if family.auto_model_has_head else family.model.backbone_class, exist_ok=True
+    )
+    for auto_class in (AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMultimodalLM):
+        auto_class.register(config, family.model, exist_ok=True)
+    # With label smoothing, `Trainer` shifts the labels only for the classes named here. The key is no model type,
+    # so no lookup finds it.
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[f"polyvlm/{config.model_type}"] = family.model.__name__
+
+    AutoProcessor.register(config, family.processor, exist_ok=True)
+    # `AutoProcessor` searches its own names before the registered classes.
+    PROCESSOR_MAPPING_NAMES.pop(config.model_type, None)
+
+    for tokenizer in family.tokenizers:
+        # Registered for the model's config, a tokenizer would lose to the repository's code.
+        placeholder = type(f"{tokenizer.__name__}Config", (PreTrainedConfig,), {"__module__": __name__})
+        AutoTokenizer.register(placeholder, tokenizer, exist_ok=True)

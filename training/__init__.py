@@ -1,0 +1,1 @@
+"""What the stock `Trainer` and PEFT need to fine-tune a model."""
