@@ -1,9 +1,8 @@
 """A conversation that keeps its cache, and its media's features, between turns."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import takewhile
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from .modeling.streaming import reply_text, stream_reply
 from .processors.base import MultimodalProcessor, require_processor
 from .processors.messages import Message, parse_messages
 from .processors.options import TextOptions
+from .processors.replies import common_length
 from .processors.rows import Row, join_items
 
 DEFAULT_MAX_NEW_TOKENS = 1024
@@ -77,8 +77,10 @@ class Chat:
         return reply["content"]
 
     def _setting(self, name: str, kwargs: dict[str, Any]) -> Any:
-        sources = (kwargs, vars(kwargs.get("generation_config") or self), vars(self._model.generation_config))
-        return next((source[name] for source in sources if source.get(name) is not None), None)
+        """The value that `generate` would use, or None for its default."""
+        configs = (kwargs.get("generation_config"), self._model.generation_config)
+        values = (kwargs.get(name), *(getattr(config, name, None) for config in configs))
+        return next((value for value in values if value is not None), None)
 
     @torch.no_grad()
     def _generate(self, message: Message, **kwargs: Any) -> list[int]:
@@ -141,12 +143,8 @@ def _unchanged(before: _Memory, prompt: Row) -> tuple[int, int]:
 
     Templates rewrite earlier turns, and a new picture can change an earlier one's features without changing an id.
     """
-    items = _common_length(old.equals(new) for old, new in zip(before.prompt.items, prompt.items, strict=False))
-    tokens = _common_length(old == new for old, new in zip(before.cached_ids, prompt.ids[:-1], strict=False))
+    items = common_length(before.prompt.items, prompt.items)
+    tokens = common_length(before.cached_ids, prompt.ids[:-1])
     if items < len(prompt.items):
         tokens = min(tokens, prompt.extents[items].start)
     return items, prompt.boundary_before(tokens)
-
-
-def _common_length(matches: Iterator[bool]) -> int:
-    return sum(1 for _ in takewhile(bool, matches))

@@ -11,9 +11,13 @@ from .configs.files import read_json
 from .configs.minicpm_v import PLACEHOLDER, MiniCPMVConfig
 from .modeling.minicpm_v import MiniCPMVForCausalLM
 from .processors.minicpm_v import MiniCPMVProcessor
+from .processors.minicpm_v_slicing import MiniCPMVImageProcessor
 
 # The version whose decoder is of each type.
 _VERSIONS = {"llama": 4.0, "qwen2": 2.6, "qwen3": 4.5}
+# A picture's vectors start this many times larger than the text's embeddings. At their size, the first layers' outputs
+# drown them and training takes far longer to notice the picture.
+_LOUDNESS = 100
 _TOKENS = [PLACEHOLDER, *(f"<{slash}{name}>" for name in ("image", "slice", "image_id") for slash in ("", "/"))]
 
 
@@ -24,6 +28,7 @@ def from_parts(
     query_num: int = 64,
     scale_resolution: int | None = None,
     max_slice_nums: int = 9,
+    vision_layers: int | None = None,
     chat_template: str | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> tuple[MiniCPMVForCausalLM, MiniCPMVProcessor]:
@@ -31,7 +36,8 @@ def from_parts(
 
     `vision` and `language` are hub ids or folders. The resampler between them is random, so the model must be trained
     before it can see. Each view of a picture has about `scale_resolution` squared pixels (by default the tower's own
-    size) and takes `query_num` tokens. `chat_template` replaces the language model's template.
+    size) and takes `query_num` tokens. `vision_layers` keeps only that many of the tower's first blocks.
+    `chat_template` replaces the language model's template.
     """
     require_integer("query_num", query_num)
     require_integer("max_slice_nums", max_slice_nums)
@@ -50,6 +56,11 @@ def from_parts(
         tower = SiglipModel.from_pretrained(vision, dtype=dtype).vision_model
     else:
         tower = SiglipVisionModel.from_pretrained(vision, dtype=dtype)
+    if vision_layers is not None:
+        require_integer("vision_layers", vision_layers)
+        if vision_layers > tower.config.num_hidden_layers:
+            raise InputError(f"`vision_layers` is {vision_layers}, but the tower has {tower.config.num_hidden_layers}.")
+        tower.config.num_hidden_layers = vision_layers
     decoder = AutoModelForCausalLM.from_pretrained(language, dtype=dtype)
     _make_room(decoder, len(tokenizer))
 
@@ -65,9 +76,7 @@ def from_parts(
         tie_word_embeddings=decoder.config.tie_word_embeddings,
     )
     statistics = read_json(vision, "preprocessor_config.json", {})
-    processor = MiniCPMVProcessor(
-        tokenizer,
-        config.release.name,
+    images = MiniCPMVImageProcessor(
         image_feature_size=query_num,
         max_slice_nums=max_slice_nums,
         scale_resolution=scale_resolution,
@@ -76,7 +85,7 @@ def from_parts(
         norm_mean=statistics.get("image_mean", (0.5, 0.5, 0.5)),
         norm_std=statistics.get("image_std", (0.5, 0.5, 0.5)),
     )
-    return _assemble(config, tower, decoder, tokenizer), processor
+    return _assemble(config, tower, decoder, tokenizer), MiniCPMVProcessor(images, tokenizer, config.release.name)
 
 
 @torch.no_grad()
@@ -98,8 +107,10 @@ def _assemble(config: MiniCPMVConfig, tower: Any, decoder: Any, tokenizer: Any) 
     weights = {name.replace("encoder.layers", "encoder.blocks"): value for name, value in tower.state_dict().items()}
     backbone.vpm.load_state_dict({name: weights[name] for name in backbone.vpm.state_dict()}, assign=True)
     backbone.resampler.to_empty(device=decoder.device).apply(backbone._init_weights)
-    # Start the picture's vectors at the size of the text's.
-    backbone.resampler.proj *= decoder.get_input_embeddings().weight.float().std()
+    # Larger query and key weights make each query start on patches of its own, and not on the mean of all.
+    for weight in backbone.resampler.attn.in_proj_weight.chunk(3)[:2]:
+        weight *= 2.5
+    backbone.resampler.proj *= _LOUDNESS * decoder.get_input_embeddings().weight.float().std()
 
     model.generation_config = decoder.generation_config
     added = tokenizer.get_added_vocab()

@@ -14,6 +14,7 @@ from transformers import (
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
 from .modeling.causal_lm import MultimodalForCausalLM
 from .modeling.llava_onevision import OneVisionForCausalLM
@@ -56,6 +57,9 @@ def register(family: Family) -> None:
     # `AutoProcessor` searches its own names before the registered classes.
     PROCESSOR_MAPPING_NAMES.pop(config.model_type, None)
 
+    if family.tokenizers:
+        # A row here overrides the class that a saved tokenizer names.
+        TOKENIZER_MAPPING_NAMES.pop(config.model_type, None)
     for tokenizer in family.tokenizers:
         # Registered for the model's config, a tokenizer would lose to the repository's code.
         placeholder = type(f"{tokenizer.__name__}Config", (PreTrainedConfig,), {"__module__": __name__})

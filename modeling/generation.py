@@ -1,6 +1,5 @@
 """What transformers' `generate` needs in order to work with spans. The decoding loops are its own."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,8 +15,8 @@ from .spans import Features, check_rows, features_of, merge
 class MultimodalGenerationMixin(GenerationMixin):
     """Encodes the media once, and lays the features out like the prompt.
 
-    In that form (`span_features`) they are repeated for beams with every other input, and each forward pass takes
-    just the columns that it runs, whatever the cache already holds.
+    In that form (`span_features`, `span_types`) they are repeated for beams with every other input, and each forward
+    pass takes just the columns that it runs, whatever the cache already holds.
     """
 
     def adjust_generation_fn(
@@ -50,7 +49,8 @@ class MultimodalGenerationMixin(GenerationMixin):
             kwargs["cache"] = kwargs.pop("past_key_values")
         input_ids = kwargs.get("input_ids")
         moved = _move_padding_left(kwargs)
-        self._prepare_media(kwargs)
+        if "span_features" not in kwargs:  # An assistant model gets the main model's.
+            self._prepare_media(kwargs)
         output = super().generate(None, *args, **kwargs)
         if moved and input_ids is not None:
             sequences = getattr(output, "sequences", output)
@@ -58,7 +58,7 @@ class MultimodalGenerationMixin(GenerationMixin):
         return output
 
     def _prepare_media(self, kwargs: dict[str, Any]) -> None:
-        """Replace the media inputs in `kwargs` by `span_features`."""
+        """Replace the media inputs in `kwargs` by `span_features` and `span_types`."""
         backbone = self.base_model
         media = backbone.take_media(kwargs)
         features = features_of(backbone.encode_media(media, kwargs.pop("mm_encoder_outputs", None)))
@@ -73,37 +73,39 @@ class MultimodalGenerationMixin(GenerationMixin):
         if kwargs.get("position_ids") is None:
             kwargs["position_ids"] = backbone.get_position_ids(token_types, mask, media)
         if kwargs.get("cache") is not None:
-            earlier = 0 if mask is None else mask.shape[1] - tokens.shape[1]
-            token_types = _without_cached(token_types, features, int(kwargs["cache"].get_seq_length()) - earlier)
+            left_out = 0 if mask is None else mask.shape[1] - tokens.shape[1]  # Cached tokens need not be sent again.
+            token_types = torch.nn.functional.pad(token_types, (left_out, 0))
+            token_types = _without_cached(token_types, features, int(kwargs["cache"].get_seq_length()))
         check_rows(token_types, features, media)
         if items := [item for items in features.values() for item in items]:
             blank = items[0].new_zeros(*token_types.shape, self.config.get_text_config().hidden_size)
             kwargs["span_features"] = merge(blank, token_types, features)
-            kwargs["mm_token_type_ids"] = token_types
+            kwargs["span_types"] = token_types
 
     def prepare_inputs_for_generation(
         self,
         input_ids: torch.Tensor,
         inputs_embeds: torch.Tensor | None = None,
         span_features: torch.Tensor | None = None,
+        span_types: torch.Tensor | None = None,
         **kwargs: Any,
     ) -> dict[str, Any]:
-        inputs = super().prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)
-        if span_features is None:
-            # Placeholders that the model wrote itself are text.
-            tokens = inputs["inputs_embeds"] if inputs["input_ids"] is None else inputs["input_ids"]
-            inputs["mm_token_type_ids"] = torch.zeros(tokens.shape[:2], dtype=torch.long, device=tokens.device)
-            return inputs
+        cache, first = kwargs.get("cache"), kwargs.get("is_first_iteration")
+        tokens = inputs_embeds if inputs_embeds is not None and first else input_ids
+        length = kwargs.get("next_sequence_length") or tokens.shape[1]
+        # Past the prompt all is text, even a placeholder that the model wrote.
+        token_types = torch.zeros(len(tokens), length, dtype=torch.long, device=tokens.device)
+        encoded = {}
+        if span_features is not None and span_types is not None and (first or cache is None):
+            start = 0 if cache is None else int(cache.get_seq_length())
+            in_prompt = span_types[:, start : start + length]
+            token_types[:, : in_prompt.shape[1]] = in_prompt
+            encoded = _by_modality(span_features[:, start : start + length], in_prompt.to(span_features.device))
+        kwargs |= {"mm_token_type_ids": token_types, "mm_encoder_outputs": encoded}
+        return super().prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)
 
-        token_types, end = inputs["mm_token_type_ids"], kwargs["mm_token_type_ids"].shape[1]
-        columns = span_features[:, end - token_types.shape[1] : end]
-        if columns.shape[1]:
-            in_prompt = token_types[:, : columns.shape[1]].to(columns.device)
-            inputs["mm_encoder_outputs"] = _by_modality(columns, in_prompt)
-        return inputs
 
-
-def _by_modality(columns: torch.Tensor, token_types: torch.Tensor) -> Mapping[str, BaseModelOutputWithPooling]:
+def _by_modality(columns: torch.Tensor, token_types: torch.Tensor) -> dict[str, BaseModelOutputWithPooling]:
     places = {modality: token_types == token_type for modality, token_type in TOKEN_TYPES.items()}
     return {
         modality: BaseModelOutputWithPooling(pooler_output=columns[place].split(place.sum(-1).tolist()))
@@ -115,7 +117,7 @@ def _by_modality(columns: torch.Tensor, token_types: torch.Tensor) -> Mapping[st
 def _without_cached(token_types: torch.Tensor, features: Features, cached: int) -> torch.Tensor:
     """Drop the spans among the first `cached` tokens for each modality whose features leave them out."""
     token_types = token_types.clone()
-    seen = token_types[:, : max(cached, 0)]
+    seen = token_types[:, :cached]
     for modality, token_type in TOKEN_TYPES.items():
         if sum(map(len, features.get(modality, ()))) < (token_types == token_type).sum():
             seen[seen == token_type] = 0

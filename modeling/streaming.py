@@ -42,7 +42,7 @@ def stream_reply(generate: Callable[..., Any], tokenizer: Any) -> Generator[str,
     Its errors are raised here, and closing the iterator stops it.
     """
     streamer = _Streamer()
-    skipped = set(tokenizer.all_special_ids)
+    skipped = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
     ids: list[int] = []
     sent = 0
     with ThreadPoolExecutor(1) as pool:

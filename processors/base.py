@@ -47,8 +47,11 @@ class MultimodalProcessor(ProcessorMixin):
     # What a family may override.
 
     @classmethod
-    def _settings(cls, config: Any, preprocessor: dict[str, Any]) -> dict[str, Any]:
-        """Constructor arguments that the official files keep in `config.json` or `preprocessor_config.json`."""
+    def _settings(cls, config: Any, checkpoint: str | PathLike[str], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Constructor arguments that the official files keep outside `processor_config.json`.
+
+        `config` is None for a folder without a model. `kwargs` are those of `from_pretrained`.
+        """
         return {}
 
     def _template_content(self, parts: list[str | Media]) -> Any:
@@ -96,10 +99,9 @@ class MultimodalProcessor(ProcessorMixin):
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         saved, unused = super().get_processor_dict(pretrained_model_name_or_path, **kwargs)
         config = read_json(pretrained_model_name_or_path, "config.json", kwargs)
-        if not config:
-            return saved, unused
-        preprocessor = read_json(pretrained_model_name_or_path, "preprocessor_config.json", kwargs)
-        settings = cls._settings(cls._config_class.from_dict(config), preprocessor)
+        settings = cls._settings(
+            cls._config_class.from_dict(config) if config else None, pretrained_model_name_or_path, kwargs
+        )
         return settings | {name: value for name, value in saved.items() if value is not None}, unused
 
     def __call__(

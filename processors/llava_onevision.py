@@ -1,6 +1,7 @@
 """LLaVA-OneVision's processor. The pixels come from transformers' image and video processors."""
 
 import math
+from os import PathLike
 from typing import Any
 
 import torch
@@ -43,7 +44,9 @@ class LlavaOnevisionProcessor(MultimodalProcessor):
         super().__init__(image_processor, tokenizer, video_processor, chat_template=chat_template)
 
     @classmethod
-    def _settings(cls, config: LlavaOnevisionConfig, preprocessor: dict[str, Any]) -> dict[str, Any]:
+    def _settings(cls, config: Any, checkpoint: str | PathLike[str], kwargs: dict[str, Any]) -> dict[str, Any]:
+        if config is None:
+            return {}
         return {"num_image_tokens": config.geometry.side**2, "vision_aspect_ratio": config.vision_aspect_ratio}
 
     @property

@@ -1,21 +1,22 @@
 """MiniCPM-V's processor, for every version."""
 
-from collections.abc import Sequence
 from itertools import islice
+from os import PathLike
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 
-from ..configs.errors import InputError, require_integer
+from ..configs.errors import InputError
+from ..configs.files import read_json
 from ..configs.minicpm_v import NO_TIME, PLACEHOLDER, MiniCPMOConfig, MiniCPMVConfig, Release, View, find_release
 from .base import MultimodalProcessor
 from .marks import SPAN
 from .media.sampling import Timeline, check_sampling
 from .media.video import Video, holds_frames, read_video
 from .messages import Media, Message
-from .minicpm_v_slicing import Slicer
+from .minicpm_v_slicing import SETTINGS, MiniCPMVImageProcessor
 from .minicpm_v_video import check_temporal_ids, frames_for_groups, one_per_second, temporal_groups
 from .options import VIDEO_OPTIONS, item_options
 from .rows import Item, Span
@@ -34,7 +35,6 @@ _TEMPLATE_2_0 = (
     "{% endfor %}"
     "{% if add_generation_prompt %}<AI>{% endif %}"
 )
-_SETTINGS = ("max_slice_nums", "scale_resolution", "patch_size", "slice_mode", "use_image_id", "norm_mean", "norm_std")
 _PICTURE_OPTIONS = ("max_slice_nums", "use_image_id")
 _GROUP_OPTIONS = ("temporal_ids", "group_size", "max_group_size")
 
@@ -55,32 +55,36 @@ class MiniCPMVProcessor(MultimodalProcessor):
 
     def __init__(
         self,
+        image_processor: MiniCPMVImageProcessor,
         tokenizer: Any,
         model_version: str,
-        image_feature_size: int = 64,
-        max_slice_nums: int = 9,
-        scale_resolution: int = 448,
-        patch_size: int = 14,
-        slice_mode: bool = True,
-        use_image_id: bool = True,
-        norm_mean: Sequence[float] = (0.5, 0.5, 0.5),
-        norm_std: Sequence[float] = (0.5, 0.5, 0.5),
         chat_template: str | None = None,
     ) -> None:
         self.model_version = find_release(model_version).name
-        self.image_feature_size = image_feature_size
-        self.max_slice_nums, self.scale_resolution, self.patch_size = max_slice_nums, scale_resolution, patch_size
-        self.slice_mode, self.use_image_id = slice_mode, use_image_id
-        self.norm_mean, self.norm_std = list(norm_mean), list(norm_std)
         fallback = _TEMPLATE_2_0 if self.model_version == "2.0" else None
-        super().__init__(tokenizer, chat_template=chat_template or tokenizer.chat_template or fallback)
+        super().__init__(image_processor, tokenizer, chat_template=chat_template or tokenizer.chat_template or fallback)
 
     @classmethod
-    def _settings(cls, config: MiniCPMVConfig, preprocessor: dict[str, Any]) -> dict[str, Any]:
+    def _settings(cls, config: Any, checkpoint: str | PathLike[str], kwargs: dict[str, Any]) -> dict[str, Any]:
+        def pick(values: dict[str, Any]) -> dict[str, Any]:
+            return {name: values[name] for name in SETTINGS if name in values}
+
+        images = read_json(checkpoint, "preprocessor_config.json", kwargs) | pick(kwargs)
+        if config is None:
+            return {"image_processor": MiniCPMVImageProcessor(**images)}
         # 2.0 has no preprocessor file, and the `version` in 4.0's is wrong.
-        found = (getattr(config, "slice_config", None) or {}) | config.to_dict() | preprocessor
-        settings = {name: found[name] for name in _SETTINGS if name in found}
-        return settings | {"model_version": config.release.name, "image_feature_size": config.query_num}
+        fallback = pick(getattr(config, "slice_config", None) or {}) | pick(config.to_dict())
+        images = fallback | images | {"image_feature_size": config.query_num}
+        return {"image_processor": MiniCPMVImageProcessor(**images), "model_version": config.release.name}
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in super().to_dict().items() if name != "image_processor"}
+
+    def save_pretrained(self, save_directory: str | PathLike[str], *args: Any, **kwargs: Any) -> list[str]:
+        """Save the processor, with the picture settings in the official `preprocessor_config.json`."""
+        return self.image_processor.save_pretrained(save_directory) + super().save_pretrained(
+            save_directory, *args, **kwargs
+        )
 
     @property
     def _release(self) -> Release:
@@ -195,35 +199,36 @@ class MiniCPMVProcessor(MultimodalProcessor):
         return expanded
 
     def _item(self, modality: str, groups: list[Group], options: dict[str, Any]) -> Item:
-        max_slices, numbered = self.max_slice_nums, self.use_image_id
+        images = self.image_processor
+        max_slices, numbered = images.max_slice_nums, images.use_image_id
         if modality == "video":
             max_slices, numbered = min(max_slices, 1 if self._release.groups_frames else 2), False
-        slicer = Slicer(self.scale_resolution, self.patch_size, options.get("max_slice_nums", max_slices))
-        require_integer("max_slice_nums", slicer.max_slices)
+        max_slices = options.get("max_slice_nums", max_slices)
         numbered = options.get("use_image_id", numbered) and self._release.numbers_images
 
-        texts, views, pixels, spans = [], [], [], 0
+        spans: list[Span] = []
+        texts, views, pixels = [], [], []
         for group in groups:
-            images = [Image.fromarray(frame) for frame in group.frames]
-            grids = {slicer.grid(*image.size) if self.slice_mode else None for image in images}
-            if len(grids) > 1:
+            sliced, grids = zip(
+                *(images.slice(Image.fromarray(frame), max_slices) for frame in group.frames), strict=True
+            )
+            if len(set(grids)) > 1:
                 raise InputError("the frames of one group are sliced differently. Give them one size.")
-            texts.append((f"<image_id>{group.number}</image_id>" if numbered else "") + self._tags(grids.pop()))
-            for same_view in zip(
-                *(slicer.views(image) if self.slice_mode else [image] for image in images), strict=True
-            ):
+            texts.append((f"<image_id>{group.number}</image_id>" if numbered else "") + self._tags(grids[0]))
+            for same_view in zip(*sliced, strict=True):
                 for view, time in zip(same_view, group.times, strict=True):
-                    pixels.append(self._patches(view))
-                    rows, columns = view.height // self.patch_size, view.width // self.patch_size
-                    views.append(View(rows, columns, spans, time, rows * columns))
-                spans += 1
+                    patches = images.patches(view)
+                    rows, columns, _ = patches.shape
+                    pixels.append(patches.flatten(0, 1))
+                    views.append(View(rows, columns, len(spans), time, rows * columns))
+                spans.append(Span(modality, PLACEHOLDER, images.image_feature_size))
 
         tensors = {
             "pixel_values" if modality == "image" else "pixel_values_videos": torch.cat(pixels),
             f"{modality}_views": torch.tensor(views),
             f"{modality}_num_views": torch.tensor([len(views)]),
         }
-        return Item(modality, "\n".join(texts), [Span(modality, PLACEHOLDER, self.image_feature_size)] * spans, tensors)
+        return Item(modality, "\n".join(texts), spans, tensors)
 
     def _tags(self, grid: tuple[int, int] | None) -> str:
         overview = f"<image>{SPAN}</image>"
@@ -233,16 +238,6 @@ class MiniCPMVProcessor(MultimodalProcessor):
         if self._release.numbers_images:
             return overview + "\n".join([f"<slice>{SPAN}</slice>" * columns] * rows)
         return overview + "<slice>" + "\n".join([overview * columns] * rows) + "</slice>"
-
-    def _patches(self, view: Image.Image) -> torch.Tensor:
-        """Normalised patches in reading order, (patches, 3 * patch_size ** 2)."""
-        size = self.patch_size
-        if min(view.size) < size:
-            raise InputError(
-                f"a picture of {view.size} is smaller than one patch. Enlarge it, or turn `slice_mode` on."
-            )
-        pixels = (torch.from_numpy(np.array(view)) / 255 - torch.tensor(self.norm_mean)) / torch.tensor(self.norm_std)
-        return pixels.unfold(0, size, size).unfold(1, size, size).reshape(-1, 3 * size * size)
 
 
 class MiniCPMOProcessor(MiniCPMVProcessor):

@@ -1,9 +1,57 @@
 """From a picture to MiniCPM-V's views: an overview, and slices on a grid that suits its shape."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from PIL import Image
+from transformers import ImageProcessingMixin
+
+from ..configs.errors import InputError, require_integer
+
+SETTINGS = ("max_slice_nums", "scale_resolution", "patch_size", "slice_mode", "use_image_id", "norm_mean", "norm_std")
+
+
+class MiniCPMVImageProcessor(ImageProcessingMixin):
+    """The settings of `preprocessor_config.json`, and the steps that `MiniCPMVProcessor` takes with them."""
+
+    model_input_names = ["pixel_values", "image_views", "image_num_views"]
+
+    def __init__(
+        self,
+        image_feature_size: int = 64,
+        max_slice_nums: int = 9,
+        scale_resolution: int = 448,
+        patch_size: int = 14,
+        slice_mode: bool = True,
+        use_image_id: bool = True,
+        norm_mean: Sequence[float] = (0.5, 0.5, 0.5),
+        norm_std: Sequence[float] = (0.5, 0.5, 0.5),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.image_feature_size = image_feature_size
+        self.max_slice_nums, self.scale_resolution, self.patch_size = max_slice_nums, scale_resolution, patch_size
+        self.slice_mode, self.use_image_id = slice_mode, use_image_id
+        self.norm_mean, self.norm_std = list(norm_mean), list(norm_std)
+
+    def slice(self, image: Image.Image, max_slices: int) -> tuple[list[Image.Image], tuple[int, int] | None]:
+        """The picture's views, and the grid of its slices if it has any."""
+        require_integer("max_slice_nums", max_slices)
+        if self.slice_mode:
+            slicer = Slicer(self.scale_resolution, self.patch_size, max_slices)
+            return slicer.views(image), slicer.grid(*image.size)
+        if min(image.size) < self.patch_size:
+            raise InputError(f"a picture of {image.size} is less than one patch. Enlarge it, or turn `slice_mode` on.")
+        return [image], None
+
+    def patches(self, view: Image.Image) -> torch.Tensor:
+        """Normalised patches, (rows, columns, 3 * patch_size ** 2)."""
+        size = self.patch_size
+        pixels = (torch.from_numpy(np.array(view)) / 255 - torch.tensor(self.norm_mean)) / torch.tensor(self.norm_std)
+        return pixels.unfold(0, size, size).unfold(1, size, size).flatten(2)
 
 
 class Slicer(NamedTuple):

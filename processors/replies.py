@@ -1,12 +1,18 @@
 """Finding the assistant's replies in a rendered prompt, with any chat template."""
 
+import operator
 import re
-from collections.abc import Callable, Sequence
-from os.path import commonprefix
+from collections.abc import Callable, Iterable, Sequence
+from itertools import takewhile
 
 from ..configs.errors import InputError
 from .marks import PROBE, REPLY_END, REPLY_START
 from .messages import Message
+
+
+def common_length(first: Iterable[object], second: Iterable[object]) -> int:
+    """How many elements at the start of both are equal."""
+    return sum(takewhile(bool, map(operator.eq, first, second)))
 
 
 def mark_replies(
@@ -23,8 +29,8 @@ def mark_replies(
             continue
         probed = render([*messages[:index], {"role": "assistant", "content": [PROBE]}, *messages[index + 1 :]])
         before, found, after = probed.partition(PROBE)
-        start = len(commonprefix([prompt, before]))
-        end = len(prompt) - len(commonprefix([prompt[start:][::-1], after[::-1]]))
+        start = common_length(prompt, before)
+        end = len(prompt) - common_length(reversed(prompt[start:]), reversed(after))
         if not found or start < done:
             raise InputError(f"message {index}: the chat template does not show this reply. Give it `weight` 0.")
         gap = len(prompt) - len(prompt[end:].lstrip())

@@ -33,9 +33,12 @@ class Item:
     spans: list[Span]
     tensors: dict[str, torch.Tensor]
 
-    def equals(self, other: "Item") -> bool:
-        return self.tensors.keys() == other.tensors.keys() and all(
-            torch.equal(tensor, other.tensors[name]) for name, tensor in self.tensors.items()
+    def __eq__(self, other: object) -> bool:
+        """Whether both give the same features."""
+        return (
+            isinstance(other, Item)
+            and self.tensors.keys() == other.tensors.keys()
+            and all(torch.equal(tensor, other.tensors[name]) for name, tensor in self.tensors.items())
         )
 
 

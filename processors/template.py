@@ -54,10 +54,7 @@ class Template:
 
 def choose_template(stored: str | Mapping[str, str] | None, asked: str | None) -> str:
     """The Jinja source for `asked`, which is a source, the name of a stored template, or None for the default."""
-    if isinstance(stored, Mapping):
-        source = stored.get(asked or "default", asked)
-    else:
-        source = asked or stored
+    source = stored.get(asked or "default", asked) if isinstance(stored, Mapping) else asked or stored
     if source is None:
         raise InputError("the checkpoint has no default chat template. Pass one as `chat_template`.")
     return source

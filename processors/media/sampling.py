@@ -50,7 +50,7 @@ class Timeline:
         """`fps` frames a second from the start, or every frame if the video is no faster than that."""
         if fps >= self.rate:
             return every_frame(self)
-        return self.shown_at(np.arange(max(1, math.ceil((self.duration - _SAME_INSTANT) * fps))) / fps)
+        return self.shown_at(np.arange(max(1, round(self.duration * fps))) / fps)
 
 
 Sampler = Callable[[Timeline], list[int]]

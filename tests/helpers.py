@@ -1,0 +1,144 @@
+"""Checkpoints, messages and media that the tests share."""
+
+import json
+import re
+from collections import Counter
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from pathlib import Path
+
+import av
+import numpy as np
+import torch
+from PIL import Image
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoProcessor
+from transformers.core_model_loading import revert_weight_conversion
+
+from .tiny.base import Tiny, randomize
+
+ROOT = Path(__file__).parent.parent
+GREEDY = {"do_sample": False, "max_new_tokens": 5, "min_new_tokens": 5}
+
+
+@dataclass
+class Checkpoint:
+    spec: Tiny
+    folder: Path
+
+    @classmethod
+    def build(cls, spec, folder, **options):
+        config, processor = spec.build(**options)
+        randomize(model_from_config(config)).save_pretrained(folder)
+        processor.save_pretrained(folder)
+        (folder / "config.json").write_text(json.dumps(config))
+        return cls(spec, folder)
+
+    def load(self, **kwargs):
+        """A model of its own, for a test that changes it."""
+        return AutoModelForCausalLM.from_pretrained(self.folder, **{"dtype": torch.float32} | kwargs)
+
+    @cached_property
+    def model(self):
+        return self.load()
+
+    @cached_property
+    def processor(self):
+        return AutoProcessor.from_pretrained(self.folder)
+
+    @property
+    def modalities(self):
+        return self.model.config.supported_modalities
+
+    def inputs(self, conversation, **kwargs):
+        return encode(self.processor, conversation, **kwargs)
+
+    def conversations(self):
+        """An image row, a video row and an image row, then rows with every other mix that the family takes."""
+        moving = video if "video" in self.modalities else lambda frames, seed: image(30 * frames, 50, seed)
+        return [
+            [user(image(90, 60, 1), "What is this?")],
+            [user(moving(3, 2), "What happens?")],
+            [user(image(40, 130, 3), "And the other one?")],
+            [user("Just text, and a little longer than the rest.")],
+            [user(moving(2, 4), "Watch."), reply("Seen."), user(image(50, 50, 5), "From that?")],
+            [user("Compare", image(20, 70, 6), "with", image(100, 40, 7), moving(1, 8), moving(4, 9))],
+            *([user(*content)] for content in self.spec.extra_contents),
+        ]
+
+    def training_rows(self):
+        return [{"messages": [*messages, reply("Yes" + "!" * n)]} for n, messages in enumerate(self.conversations())]
+
+
+def model_from_config(config):
+    return AutoModelForCausalLM.from_config(CONFIG_MAPPING[config["model_type"]].from_dict(config))
+
+
+def official_shapes(config):
+    """The (name pattern, shape) counts of what a model with `config` would save. No memory is allocated."""
+    with torch.device("meta"):
+        model = model_from_config(config)
+    tensors = {name: value for name, value in model.state_dict().items() if name not in model.all_tied_weights_keys}
+    return Counter(
+        (pattern(name), tuple(value.shape)) for name, value in revert_weight_conversion(model, tensors).items()
+    )
+
+
+def pattern(name):
+    return re.sub(r"\.(\d+|N|\{\w\})(?=\.)", ".N", name)
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text(encoding="utf-8"))
+
+
+def encode(processor, conversation, **kwargs):
+    defaults = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    return processor.apply_chat_template(conversation, **defaults | kwargs)
+
+
+def without(inputs, *names):
+    return {name: value for name, value in inputs.items() if name not in names}
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+
+
+def count_calls(module):
+    """A list that gets the first argument of each call of `module`."""
+    calls = []
+    module.register_forward_pre_hook(lambda _, args: calls.append(args[0] if args else None))
+    return calls
+
+
+def picture(width, height, seed=0):
+    colours = np.random.default_rng(seed).integers(0, 256, (5, 6, 3), dtype=np.uint8)
+    return Image.fromarray(colours).resize((width, height), Image.Resampling.BILINEAR)
+
+
+def image(width, height, seed=0):
+    return {"type": "image", "image": picture(width, height, seed)}
+
+
+def video(frames, seed=0):
+    return {"type": "video", "video": [picture(48, 36, 100 * seed + index) for index in range(frames)]}
+
+
+def user(*parts):
+    return {"role": "user", "content": [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]}
+
+
+def reply(text, **fields):
+    return {"role": "assistant", "content": [{"type": "text", "text": text}], **fields}
+
+
+def write_video(path, frames, fps, codec="libx264", **options):
+    """A clip whose frame `i` has the grey level `8 * i`, modulo 256."""
+    with av.open(str(path), "w", options=options) as container:
+        stream = container.add_stream(codec, rate=Fraction(fps), width=48, height=32, pix_fmt="yuv420p")
+        for index in range(frames):
+            pixels = np.full((32, 48, 3), 8 * index % 256, dtype=np.uint8)
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+        container.mux(stream.encode())
+    return str(path)

@@ -1,0 +1,43 @@
+"""What is saved has the official names and keys, and reloads to the same model."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoProcessor
+
+from ..helpers import encode, read_json
+from .test_01_official_in import GOLDENS
+
+
+def tensors_in(folder):
+    return {name: value for file in folder.glob("*.safetensors") for name, value in load_file(file).items()}
+
+
+@pytest.mark.parametrize("golden", GOLDENS)
+def test_golden_is_saved_as_it_was(golden, shared, tmp_path):
+    source = shared / "goldens" / golden / "checkpoint"
+    AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16).save_pretrained(tmp_path)
+    torch.testing.assert_close(tensors_in(tmp_path), tensors_in(source), atol=0, rtol=0)
+    assert read_json(tmp_path / "config.json") == read_json(source / "config.json") | {"torch_dtype": "bfloat16"}
+
+
+def test_saved_model_and_processor_reload(tiny, tmp_path):
+    tiny.load().save_pretrained(tmp_path)
+    tiny.processor.save_pretrained(tmp_path)
+    model, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+    assert tensors_in(tmp_path).keys() == tensors_in(tiny.folder).keys()
+    assert read_json(tmp_path / "config.json") == read_json(tiny.folder / "config.json") | {"torch_dtype": "float32"}
+    reloaded = model(**encode(AutoProcessor.from_pretrained(tmp_path), tiny.conversations())).logits
+    assert torch.equal(reloaded, tiny.model(**tiny.inputs(tiny.conversations())).logits)
+
+
+def test_changes_to_the_config_are_saved(tiny, tmp_path):
+    model = tiny.load()
+    size = model.config.get_text_config().vocab_size + 5
+    model.resize_token_embeddings(size, mean_resizing=False)
+    model.save_pretrained(tmp_path)
+    inputs = tiny.inputs(tiny.conversations()[0])
+    logits = AutoModelForCausalLM.from_pretrained(tmp_path)(**inputs).logits
+    assert logits.shape[-1] == size
+    assert torch.equal(logits, model(**inputs).logits)

@@ -1,0 +1,72 @@
+"""Registration with the Auto classes, and the ways to place a model."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from transformers import BitsAndBytesConfig
+
+from .helpers import GREEDY, assert_close, read_json
+
+AUTO_CLASSES = (
+    "AutoConfig",
+    "AutoProcessor",
+    "AutoModel",
+    "AutoModelForCausalLM",
+    "AutoModelForImageTextToText",
+    "AutoModelForMultimodalLM",
+)
+
+
+@pytest.mark.parametrize("trust", [None, True, False])
+def test_our_classes_win_and_no_code_of_the_repository_runs(tiny, trust, tmp_path):
+    shutil.copytree(tiny.folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "remote.py").write_text("raise SystemExit('the code of the repository ran')")
+    remote = dict.fromkeys(AUTO_CLASSES, "remote.Class")
+    changes = {"config.json": {"auto_map": remote}, "processor_config.json": {"auto_map": remote}}
+    own_tokenizer = type(tiny.spec.build()[1].tokenizer).__module__.startswith("polyvlm.")
+    if own_tokenizer:
+        changes["tokenizer_config.json"] = {"auto_map": {"AutoTokenizer": ["remote.Class", None]}}
+    for name, change in changes.items():
+        (tmp_path / name).write_text(json.dumps(read_json(tmp_path / name) | change))
+
+    for name in AUTO_CLASSES + ("AutoTokenizer",) * own_tokenizer:
+        loaded = getattr(transformers, name).from_pretrained(tmp_path, trust_remote_code=trust)
+        assert type(loaded).__module__.startswith("polyvlm."), name
+
+
+def test_a_subclass_loads_every_weight(tiny):
+    subclass = type(f"My{type(tiny.model).__name__}", (type(tiny.model),), {})
+    assert_close(subclass.from_pretrained(tiny.folder).state_dict(), tiny.model.state_dict(), 0)
+
+
+def test_the_stock_class_is_not_affected(onevision):
+    stock = transformers.LlavaOnevisionForConditionalGeneration
+    model, report = stock.from_pretrained(onevision.folder, output_loading_info=True)
+    assert not any(report.values())
+    assert type(model.config) is transformers.LlavaOnevisionConfig
+
+
+def test_importing_loads_no_optional_library(tmp_path):
+    script = "import sys, polyvlm; print([m for m in ('av', 'peft', 'bitsandbytes') if m in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).strip() == "[]"
+
+
+def test_offloading_to_disk_changes_nothing(tiny, tmp_path):
+    model = tiny.load(device_map={"": "disk"}, offload_folder=tmp_path)
+    assert {parameter.device.type for parameter in model.parameters()} == {"meta"}
+    batch = tiny.inputs(tiny.conversations())
+    assert_close(model(**batch).logits, tiny.model(**batch).logits)
+    assert model.generate(**batch, **GREEDY).equal(tiny.model.generate(**batch, **GREEDY))
+
+
+def test_8_bit_weights_stay_close(tiny):
+    model = tiny.load(quantization_config=BitsAndBytesConfig(load_in_8bit=True), device_map="cpu")
+    assert any(parameter.dtype == torch.int8 for parameter in model.parameters())
+    batch = tiny.inputs(tiny.conversations())
+    actual, expected = (m(**batch).logits[batch.attention_mask == 1] for m in (model, tiny.model))
+    assert (actual - expected).norm() < 0.05 * expected.norm()
