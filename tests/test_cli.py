@@ -1,0 +1,98 @@
+"""The `polyvlm` command."""
+
+import io
+import shutil
+
+import pytest
+from peft import get_peft_model
+from safetensors.torch import load_file, save_file
+
+from polyvlm import Chat, lora_config
+from polyvlm.cli.main import main
+
+from .helpers import picture, write_video
+
+SHORT = ["--max-new-tokens", "6"]
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("POLYVLM_DEBUG", raising=False)
+    picture(60, 50).save("a picture.png")
+    write_video("clip.mp4", 10, fps=5)
+    (tmp_path / "notes.png").write_text("not a picture")
+
+
+IMAGE, VIDEO = {"type": "image", "path": "a picture.png"}, {"type": "video", "path": "clip.mp4"}
+
+
+def replies(model, processor, *contents):
+    chat = Chat(model, processor)
+    return "".join(chat.send(content, max_new_tokens=6) + "\n" for content in contents)
+
+
+def test_one_answer(tiny, capsys):
+    parts = [IMAGE, VIDEO] if "video" in tiny.modalities else [IMAGE]
+    assert main(["chat", str(tiny.folder), *(part["path"] for part in parts), "--prompt", "What?", *SHORT]) == 0
+    assert capsys.readouterr().out == replies(tiny.model, tiny.processor, [*parts, "What?"])
+
+
+def test_a_conversation_in_which_files_are_added(onevision, capsys, monkeypatch):
+    lines = ["What?", "", "/add clip.mp4 'a picture.png'", "And?", "/reset", "/add a picture.png", "So?", "/quit", "No"]
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
+    assert main(["chat", str(onevision.folder), "a picture.png", *SHORT]) == 0
+    expected = replies(onevision.model, onevision.processor, [IMAGE, "What?"], [VIDEO, IMAGE, "And?"])
+    assert capsys.readouterr().out == expected + replies(onevision.model, onevision.processor, [IMAGE, "So?"])
+
+
+@pytest.mark.parametrize("at_terminal", [True, False])
+def test_a_fault_ends_a_conversation_only_in_a_pipe(onevision, capsys, monkeypatch, at_terminal):
+    stdin = io.StringIO("/add gone.png\nHello\n")
+    stdin.isatty = lambda: at_terminal
+    monkeypatch.setattr("sys.stdin", stdin)
+    assert main(["chat", str(onevision.folder), *SHORT]) == (0 if at_terminal else 1)
+    output = capsys.readouterr()
+    assert "no such file" in output.err
+    assert (replies(onevision.model, onevision.processor, "Hello") in output.out) == at_terminal
+
+
+def test_an_adapter(tiny, capsys):
+    model = tiny.load()
+    model = get_peft_model(model, lora_config(model, init_lora_weights=False)).eval()
+    model.save_pretrained("adapter")
+    assert main(["chat", "adapter", "a picture.png", "--prompt", "What?", *SHORT]) == 0
+    answer = capsys.readouterr().out
+    assert (
+        answer
+        == replies(model, tiny.processor, [IMAGE, "What?"])
+        != replies(tiny.model, tiny.processor, [IMAGE, "What?"])
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["chat", "./nowhere", "--prompt", "Hi"], "no folder './nowhere'"),
+        (["chat", ".", "--prompt", "Hi"], "no config.json"),
+        (["chat", "other", "--prompt", "Hi"], "of type llama"),
+        (["chat", "partial", "--prompt", "Hi"], "lacks 1 weights"),
+        (["chat", "model", "gone.png", "--prompt", "Hi"], "'gone.png': there is no such file"),
+        (["chat", "model", "notes.png", "--prompt", "Hi"], "notes.png"),
+        (["chat", "model", "clip.mp4", "--prompt", "Hi"], "takes no video"),
+        (["chat", "model", "--max-new-tokens", "0"], "--max-new-tokens"),
+        (["chat"], "MODEL"),
+        (["demo", "--out", "model"], "--overwrite"),
+        (["demo", "--out", "clip.mp4", "--overwrite"], "not an empty folder"),
+    ],
+    ids=str,
+)
+def test_faults_print_one_line(checkpoints, tmp_path, capsys, arguments, cause):
+    for name in ("model", "partial", "other"):
+        shutil.copytree(checkpoints("minicpm-v-2.5").folder, name)
+    (tmp_path / "other/config.json").write_text('{"model_type": "llama"}')
+    save_file(dict(list(load_file("model/model.safetensors").items())[1:]), "partial/model.safetensors")
+    assert main(arguments) != 0
+    output = capsys.readouterr()
+    [line] = output.err.splitlines()
+    assert (line.startswith("error: "), cause in line, output.out) == (True, True, ""), line
