@@ -1,8 +1,10 @@
 """The families, and their registration with transformers' Auto classes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from transformers import (
+    IMAGE_PROCESSOR_MAPPING,
+    VIDEO_PROCESSOR_MAPPING,
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
@@ -22,6 +24,7 @@ from .modeling.minicpm_v import MiniCPMOForCausalLM, MiniCPMVForCausalLM
 from .processors.base import MultimodalProcessor
 from .processors.llava_onevision import LlavaOnevisionProcessor
 from .processors.minicpm_v import MiniCPMOProcessor, MiniCPMVProcessor
+from .processors.minicpm_v_slicing import MiniCPMVImageProcessor
 from .processors.minicpm_v_tokenizer import LlamaTokenizerWrapper, MiniCPMOTokenizer, MiniCPMVTokenizer
 
 
@@ -29,15 +32,16 @@ class Family(NamedTuple):
     model: type[MultimodalForCausalLM]
     processor: type[MultimodalProcessor]
     tokenizers: tuple[type, ...] = ()  # Each named as in the checkpoints' files, without `Fast`.
+    image_processor: type | None = None  # Only where the checkpoints name remote code for it.
     auto_model_has_head: bool = False  # For model cards that generate with what `AutoModel` gives.
 
 
+_MINICPM: dict[str, Any] = {"image_processor": MiniCPMVImageProcessor, "auto_model_has_head": True}
+
 FAMILIES = (
     Family(OneVisionForCausalLM, LlavaOnevisionProcessor),
-    Family(
-        MiniCPMVForCausalLM, MiniCPMVProcessor, (MiniCPMVTokenizer, LlamaTokenizerWrapper), auto_model_has_head=True
-    ),
-    Family(MiniCPMOForCausalLM, MiniCPMOProcessor, (MiniCPMOTokenizer,), auto_model_has_head=True),
+    Family(MiniCPMVForCausalLM, MiniCPMVProcessor, (MiniCPMVTokenizer, LlamaTokenizerWrapper), **_MINICPM),
+    Family(MiniCPMOForCausalLM, MiniCPMOProcessor, (MiniCPMOTokenizer,), **_MINICPM),
 )
 
 
@@ -56,6 +60,11 @@ def register(family: Family) -> None:
     AutoProcessor.register(config, family.processor, exist_ok=True)
     # `AutoProcessor` searches its own names before the registered classes.
     PROCESSOR_MAPPING_NAMES.pop(config.model_type, None)
+
+    if family.image_processor:
+        # Pipelines also look for a video processor, and would offer to run the repository's code for either.
+        for mapping in (IMAGE_PROCESSOR_MAPPING, VIDEO_PROCESSOR_MAPPING):
+            mapping.register(config, dict.fromkeys(("torchvision", "pil"), family.image_processor), exist_ok=True)
 
     if family.tokenizers:
         # A row here overrides the class that a saved tokenizer names.

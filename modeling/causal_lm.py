@@ -34,7 +34,8 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
         embeddings = f"{cls.base_model_prefix}.{backbone.parts['language'][0]}.embed_tokens.weight"
         cls._tied_weights_keys = {"lm_head.weight": embeddings}
         if "backbone_class" in cls.__dict__:
-            cls.forward = with_keywords(cls.forward, [*backbone.media_input_names(), *ROW_COLUMNS])
+            columns = [*backbone.media_input_names(), *ROW_COLUMNS]
+            cls.forward = with_keywords(cls.forward, columns)  # type: ignore[method-assign]
 
     def __init__(self, config: Any, modalities: Sequence[str] | None = None) -> None:
         if modalities is not None:
@@ -84,7 +85,7 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
         In training with labels the head runs on the labelled positions only and `logits` is None, unless
         `skip_logits` is False.
         """
-        if any([kwargs.pop(name, None) is not None for name in ROW_COLUMNS]):  # noqa: C419 (every name is popped)
+        if any(kwargs.get(name) is not None for name in ROW_COLUMNS):
             raise InputError("the model got raw `messages`. Pass them through the processor or `ChatCollator` first.")
         targets = _targets(labels, kwargs.pop("shift_labels", None))
         items_in_batch = kwargs.pop("num_items_in_batch", None)
@@ -121,10 +122,10 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
                 f"`labels` has the shape {tuple(targets.shape)}, but the prompt {tuple(hidden.shape[:2])}."
             )
         labelled = targets != IGNORE
-        logits = self._score(hidden[labelled]).float()
-        total = nn.functional.cross_entropy(logits, targets[labelled].to(logits.device), reduction="sum")
-        count = labelled.sum() if items_in_batch is None else torch.as_tensor(items_in_batch)
-        return total / count.to(total.device).clamp(min=1)
+        logits = self._score(hidden[labelled])
+        return self.loss_function(
+            logits, None, logits.shape[-1], shift_labels=targets[labelled], num_items_in_batch=items_in_batch
+        )
 
 
 def _targets(labels: torch.Tensor | None, shifted: torch.Tensor | None) -> torch.Tensor | None:

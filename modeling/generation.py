@@ -81,6 +81,10 @@ class MultimodalGenerationMixin(GenerationMixin):
             blank = items[0].new_zeros(*token_types.shape, self.config.get_text_config().hidden_size)
             kwargs["span_features"] = merge(blank, token_types, features)
             kwargs["span_types"] = token_types
+            pad_id = kwargs.get("pad_token_id", self.generation_config.pad_token_id)
+            if mask is None and tokens.ndim == 2 and pad_id in backbone.placeholder_ids().values():
+                # `generate` would take the placeholders for padding.
+                kwargs["attention_mask"] = ((tokens != pad_id) | (token_types > 0)).long()
 
     def prepare_inputs_for_generation(
         self,

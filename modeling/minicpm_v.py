@@ -42,6 +42,7 @@ class ScaledEmbedding(nn.Embedding):
 class MiniCPMVModel(MultimodalModel):
     config_class = MiniCPMVConfig
     base_model_prefix = "llm"
+    _no_split_modules = ["Resampler"]
     checkpoint_names = (
         (r"^vpm\.encoder\.layers\.", "^vpm.encoder.blocks."),
         (r"^vpm\.patch_embed\.proj\.", "^vpm.patch_embed."),

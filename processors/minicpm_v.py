@@ -82,7 +82,7 @@ class MiniCPMVProcessor(MultimodalProcessor):
 
     def save_pretrained(self, save_directory: str | PathLike[str], *args: Any, **kwargs: Any) -> list[str]:
         """Save the processor, with the picture settings in the official `preprocessor_config.json`."""
-        return self.image_processor.save_pretrained(save_directory) + super().save_pretrained(
+        return self.image_processor.save_pretrained(save_directory, *args, **kwargs) + super().save_pretrained(
             save_directory, *args, **kwargs
         )
 

@@ -13,7 +13,8 @@ from .messages import Media, Message
 from .replies import mark_replies
 from .text import TextEncoder
 
-_RENDER_ARGUMENTS = ("add_generation_prompt", "continue_final_message", "documents")
+_RENDER_ARGUMENTS = ("add_generation_prompt", "continue_final_message")
+_FEATURES = ("documents", "enable_thinking", "load_audio_from_video", "tools")  # Any model can do without these.
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Template:
     def check(self) -> None:
         """Refuse a variable that would be ignored, be it a typing error or a feature that the model lacks."""
         for name, value in self.variables.items():
-            if value and name not in _RENDER_ARGUMENTS and name not in self.source:
+            if (value or name not in _FEATURES) and name not in _RENDER_ARGUMENTS and name not in self.source:
                 raise InputError(f"`{name}` is neither an option of this processor nor used by its chat template.")
         if self.variables.get("add_generation_prompt") and self.variables.get("continue_final_message"):
             raise InputError(
@@ -36,6 +37,8 @@ class Template:
             )
 
     def render(self, messages: Sequence[Message]) -> str:
+        if "tool_calls" not in self.source and any(message.get("tool_calls") for message in messages):
+            raise InputError("the chat template would drop `tool_calls`. Write the calls into the message's text.")
         conversation = [message | {"content": self.content(message["content"])} for message in messages]
         variables = {**self.defaults, **self.variables}
         try:

@@ -95,7 +95,7 @@ class TextEncoder:
     def _encode(self, text: str) -> list[int]:
         if ESCAPE not in text:
             return self._ids(text)
-        ids = []
+        ids: list[int] = []
         for index, stretch in enumerate(self.added.split(text)):
             ids += [self.added_ids[stretch]] if index % 2 else self._spell_out(reveal(stretch))
         return ids

@@ -1,6 +1,7 @@
 """Registration with the Auto classes, and the ways to place a model."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,8 @@ import torch
 import transformers
 from transformers import BitsAndBytesConfig
 
-from .helpers import GREEDY, assert_close, read_json
+from .helpers import GREEDY, assert_close, image, read_json, user
+from .properties.test_01_official_in import GOLDENS
 
 AUTO_CLASSES = (
     "AutoConfig",
@@ -37,6 +39,19 @@ def test_our_classes_win_and_no_code_of_the_repository_runs(tiny, trust, tmp_pat
     for name in AUTO_CLASSES + ("AutoTokenizer",) * own_tokenizer:
         loaded = getattr(transformers, name).from_pretrained(tmp_path, trust_remote_code=trust)
         assert type(loaded).__module__.startswith("polyvlm."), name
+
+
+@pytest.mark.parametrize("trust", [None, True])
+@pytest.mark.parametrize("golden", GOLDENS)
+def test_a_pipeline_on_official_files_asks_for_no_remote_code(golden, trust, shared, tmp_path, monkeypatch):
+    folder = shutil.copytree(shared / "goldens" / golden / "checkpoint", tmp_path / "copy")
+    folder.chmod(0o755)
+    for module in re.findall(r'"(\w+)\.[A-Z]\w+"', "".join(file.read_text() for file in folder.glob("*config.json"))):
+        (folder / f"{module}.py").write_text("raise SystemExit('the code of the repository ran')")
+    monkeypatch.setattr("builtins.input", lambda question: pytest.fail(question))
+    pipe = transformers.pipeline("image-text-to-text", model=str(folder), trust_remote_code=trust, device="cpu")
+    [result] = pipe(text=[user(image(50, 40), "What?")], max_new_tokens=2)
+    assert result["generated_text"][-1]["role"] == "assistant"
 
 
 def test_a_subclass_loads_every_weight(tiny):

@@ -21,6 +21,7 @@ from .helpers import encode, image, picture, reply, user, video
         ([user("Hi"), {"role": "user"}], "message 1: it has no `content`"),
         ([{"role": "user", "content": 3}], "`content` is a int"),
         ([user(picture(9, 9))], "a part is a Image"),
+        ([user("Hi"), {"role": "assistant", "tool_calls": [{"name": "now"}]}], "would drop `tool_calls`"),
         ([user({"type": "picture"})], "the type 'picture'"),
         ([user({"type": "text"})], "no string under `text`"),
         ([user({"type": "image"})], "has no source"),
@@ -42,6 +43,7 @@ def test_malformed_messages(onevision, conversation, cause):
     [
         ({"processor_kwargs": {"paddign": True}}, "`paddign` is neither"),
         ({"processor_kwargs": {"text_kwargs": {"stride": 2}}}, "`stride` is unknown"),
+        ({"processor_kwargs": {"do_rescale": False}}, "`do_rescale` is neither"),
         ({"enable_thinking": True}, "`enable_thinking` is neither"),
         ({"padding": False}, "differ in length"),
         ({"padding": "max_length"}, "needs `max_length`"),

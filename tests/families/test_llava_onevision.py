@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from transformers import AutoModel
+from transformers import AutoModel, AutoProcessor
 
 from polyvlm import ChatCollator, InputError, lora_config
 
@@ -51,6 +51,27 @@ def test_logits_and_gradients_equal_the_stock_class(variant, tmp_path):
         actual.loss.backward()
         expected.loss.backward()
         assert_close(gradients(ours.model), gradients(stock_model), 1e-5)
+
+
+def test_token_counts_at_the_released_sizes(tmp_path):
+    ours = Checkpoint.build(TINY_MODELS["llava-onevision"], tmp_path, tile=384)
+    stock_processor = stock(ours)[1]
+    assert ours.inputs([user(image(384, 384))]).mm_token_type_ids.count_nonzero() == 1485
+    for size in [size for pair in ONCE_FAILED for size in (pair, pair[::-1])]:
+        inputs = ours.inputs([user(image(*size))])
+        assert inputs.input_ids.equal(encode(stock_processor, [user(image(*size))]).input_ids)
+        with torch.no_grad():
+            [features] = ours.model.get_image_features(**inputs).pooler_output
+        assert len(features) == inputs.mm_token_type_ids.count_nonzero()
+
+
+def test_video_follows_the_picture_settings_without_a_file_of_its_own(shared, tmp_path):
+    golden = shared / "goldens/llava-onevision/checkpoint"
+    for file in golden.iterdir():
+        if file.name != "video_preprocessor_config.json":
+            (tmp_path / file.name).write_bytes(file.read_bytes())
+    with_file, without_file = (encode(AutoProcessor.from_pretrained(f), [user(video(2))]) for f in (golden, tmp_path))
+    assert without_file.pixel_values_videos.equal(with_file.pixel_values_videos)
 
 
 def test_takes_the_output_of_the_stock_processor(onevision):

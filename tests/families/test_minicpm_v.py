@@ -12,7 +12,19 @@ from polyvlm.configs.minicpm_v import MiniCPMVConfig
 from polyvlm.modeling.minicpm_v_vision import buckets
 from polyvlm.processors.minicpm_v_slicing import Slicer
 
-from ..helpers import assert_close, encode, image, official_shapes, pattern, picture, read_json, reply, user, without
+from ..helpers import (
+    GREEDY,
+    assert_close,
+    encode,
+    image,
+    official_shapes,
+    pattern,
+    picture,
+    read_json,
+    reply,
+    user,
+    without,
+)
 
 
 @pytest.mark.parametrize(
@@ -121,6 +133,17 @@ def test_only_delimited_runs_are_filled(version, checkpoints):
     placeholder = tiny.processor.tokenizer.convert_tokens_to_ids("<unk>")
     assert ((batch.input_ids == placeholder) & (batch.mm_token_type_ids == 0) & (batch.attention_mask == 1)).sum() == 3
     assert_close(tiny.model(**without(batch, "mm_token_type_ids")).logits, tiny.model(**batch).logits)
+
+
+def test_2_0_tells_its_placeholders_from_padding_without_a_mask(checkpoints):
+    tiny = checkpoints("minicpm-v-2.0")
+    batch, settings = (
+        tiny.inputs(tiny.conversations()),
+        GREEDY | {"pad_token_id": tiny.processor.tokenizer.pad_token_id},
+    )
+    assert tiny.model.generate(**without(batch, "attention_mask"), **settings).equal(
+        tiny.model.generate(**batch, **settings)
+    )
 
 
 def test_2_5_sees_its_padding_unless_the_config_says_otherwise(checkpoints):
