@@ -23,7 +23,12 @@ class MultimodalConfig(PreTrainedConfig):
     """
 
     official_architecture: ClassVar[str]
-    keys_to_ignore_at_inference = ["cache", *(f"{modality}_outputs" for modality in TOKEN_TYPES)]
+    keys_to_ignore_at_inference = [
+        "cache",
+        "aux_loss",
+        "router_logits",
+        *(f"{modality}_outputs" for modality in TOKEN_TYPES),
+    ]
 
     modalities: tuple[str, ...] | list[str] | None = None
 

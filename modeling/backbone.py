@@ -6,12 +6,13 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 from transformers import Cache
-from transformers.modeling_outputs import BaseModelOutputWithPooling, MultimodalBaseModelOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPooling, MultimodalMoeBaseModelOutputWithPast
 from transformers.utils import can_return_tuple
 
 from ..configs.base import TOKEN_TYPES, count_name
 from ..configs.errors import InputError
 from .base import MultimodalPreTrainedModel
+from .layers.encoder import Encoder
 from .spans import check_rows, features_of, merge
 
 # The input that carries each modality's content, in every family.
@@ -51,9 +52,13 @@ class MultimodalModel(MultimodalPreTrainedModel):
 
     def find_spans(self, input_ids: torch.Tensor, given: Collection[str]) -> torch.Tensor:
         """`mm_token_type_ids` for a call that has none, and has media of the modalities `given`."""
+        ids = self.placeholder_ids()
+        if len({ids.get(modality) for modality in given}) < len(given):
+            raise InputError("the ids do not show which media goes where. Pass the processor's `mm_token_type_ids`.")
         token_types = torch.zeros_like(input_ids)
-        for modality, token_id in self.placeholder_ids().items():
-            token_types[input_ids == token_id] = TOKEN_TYPES[modality]
+        # Where modalities share a placeholder, it goes to the one that is given, or else to the first.
+        for modality in (*reversed(ids), *(name for name in given if name in ids)):
+            token_types[input_ids == ids[modality]] = TOKEN_TYPES[modality]
         return token_types
 
     def get_position_ids(
@@ -71,9 +76,12 @@ class MultimodalModel(MultimodalPreTrainedModel):
         return self.get_decoder()(inputs_embeds=inputs_embeds, **kwargs)
 
     def lora_targets(self, part: str) -> list[nn.Module]:
-        """The layers of `part` that an adapter can learn in."""
+        """The modules of `part` that an adapter can learn in: linear layers, or experts with fused weights."""
+        if part == "experts":
+            return [module for name, module in self.get_decoder().named_modules() if name.endswith(".experts")]
         roots = [getattr(self, name) for name in self.parts.get(part, ()) if hasattr(self, name)]
-        return [module for root in roots for module in root.modules() if isinstance(module, nn.Linear)]
+        used = [block for root in roots for block in (root.used_blocks() if isinstance(root, Encoder) else [root])]
+        return [module for root in used for module in root.modules() if isinstance(module, nn.Linear)]
 
     # The parts, under transformers' names.
 
@@ -169,7 +177,7 @@ class MultimodalModel(MultimodalPreTrainedModel):
         mm_token_type_ids: torch.Tensor | None = None,
         mm_encoder_outputs: Mapping[str, Any] | None = None,
         **kwargs: Any,
-    ) -> MultimodalBaseModelOutputWithPast:
+    ) -> MultimodalMoeBaseModelOutputWithPast:
         """Take the processor's output and return the decoder's hidden states."""
         cache = kwargs.pop("past_key_values", cache)
         media = self.take_media(kwargs)
@@ -199,6 +207,6 @@ class MultimodalModel(MultimodalPreTrainedModel):
             return_dict=True,
             **kwargs,
         )
-        return MultimodalBaseModelOutputWithPast(
+        return MultimodalMoeBaseModelOutputWithPast(
             **outputs, **{f"{modality}_outputs": output for modality, output in encoded.items()}
         )

@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 from transformers import Cache
-from transformers.modeling_outputs import MultimodalCausalLMOutputWithPast
+from transformers.modeling_outputs import MultimodalMoeCausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
+from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 from transformers.utils import can_return_tuple
 
 from ..configs.errors import InputError
@@ -79,7 +80,7 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
         logits_to_keep: int | torch.Tensor = 0,
         skip_logits: bool | None = None,
         **kwargs: Any,
-    ) -> MultimodalCausalLMOutputWithPast:
+    ) -> MultimodalMoeCausalLMOutputWithPast:
         """Take the processor's output and return logits and, with `labels`, the causal loss.
 
         In training with labels the head runs on the labelled positions only and `logits` is None, unless
@@ -104,13 +105,19 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
         )
         hidden = outputs.last_hidden_state
 
-        loss = logits = None
+        loss = logits = aux_loss = None
         if targets is None or not (training if skip_logits is None else skip_logits):
             logits = self._score(slice_logits_to_keep(hidden, logits_to_keep))
         if targets is not None:
             loss = self._loss(hidden, targets.to(hidden.device), items_in_batch)
+        if outputs.router_logits:
+            aux_loss = self._balance_loss(outputs.router_logits, attention_mask, hidden)
+            if loss is not None and targets is not None:
+                # Under gradient accumulation each part adds its share, as it does of the main loss.
+                share = 1 if items_in_batch is None else int((targets != IGNORE).sum()) / int(items_in_batch)
+                loss = loss + self.config.get_text_config().router_aux_loss_coef * share * aux_loss.to(loss.device)
         rest = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
-        return MultimodalCausalLMOutputWithPast(loss=loss, logits=logits, **rest)
+        return MultimodalMoeCausalLMOutputWithPast(loss=loss, aux_loss=aux_loss, logits=logits, **rest)
 
     def _score(self, hidden: torch.Tensor) -> torch.Tensor:
         scaling = getattr(self.config.get_text_config(), "logits_scaling", None)
@@ -126,6 +133,14 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
         return self.loss_function(
             logits, None, logits.shape[-1], shift_labels=targets[labelled], num_items_in_batch=items_in_batch
         )
+
+    def _balance_loss(self, router_logits: Sequence[torch.Tensor], mask: Any, hidden: torch.Tensor) -> torch.Tensor:
+        """The load-balancing loss of a decoder with experts, over the tokens that are not padding."""
+        if hidden.requires_grad and self.is_activation_checkpointing and not router_logits[-1].requires_grad:
+            raise InputError("reentrant checkpointing gives the routers' loss no gradient. Pass `use_reentrant=False`.")
+        real = mask[:, -hidden.shape[1] :] if isinstance(mask, torch.Tensor) and mask.ndim == 2 else None
+        chosen = self.config.get_text_config().num_experts_per_tok
+        return load_balancing_loss_func(tuple(router_logits), router_logits[0].shape[-1], chosen, real)
 
 
 def _targets(labels: torch.Tensor | None, shifted: torch.Tensor | None) -> torch.Tensor | None:

@@ -15,6 +15,7 @@ from ..configs.llava_onevision import LlavaOnevisionConfig, Tiling
 from .backbone import MultimodalModel
 from .causal_lm import MultimodalForCausalLM
 from .layers.encoder import Encoder, run_block, vit_blocks
+from .spans import as_tiles, require_layout
 
 # transformers' class takes these per call too, where its processor cannot follow them.
 _CONFIG_ONLY = ("vision_feature_layer", "vision_feature_select_strategy", "vision_aspect_ratio")
@@ -90,7 +91,7 @@ class OneVisionModel(MultimodalModel):
     checkpoint_names = (
         (r"^language_model\.model\.", "^language_model."),
         (r"^vision_tower\.vision_model\.", "^vision_tower."),
-        (r"^image_newline(?!\.)", "^image_newline.weight"),
+        (r"image_newline(?!\.)", "image_newline.weight"),
     )
     layout_inputs = {
         "image": ("image_sizes", "image_num_tiles", "batch_num_images"),
@@ -110,7 +111,7 @@ class OneVisionModel(MultimodalModel):
                 "Only a SigLIP tower with `vision_feature_select_strategy='full'` is supported, as in the released "
                 "checkpoints. Load this one with transformers' `LlavaOnevisionForConditionalGeneration`."
             )
-        self._keys_to_ignore_on_load_unexpected = [r"^language_model\.lm_head\.", r"vision_tower\.head\."]
+        self._keys_to_ignore_on_load_unexpected = [r"lm_head\.", r"vision_tower\.head\."]
         if config.loaded_modalities:
             self.vision_tower = OneVisionTower(config.vision_config, config.vision_feature_layer)
             tower_width = config.vision_config.hidden_size * len(self.vision_tower.taps)
@@ -125,13 +126,6 @@ class OneVisionModel(MultimodalModel):
         super()._init_weights(module)
         if isinstance(module, OneVisionNewline):
             init.normal_(module.weight, std=len(module.weight) ** -0.5)
-
-    def lora_targets(self, part: str) -> list[nn.Module]:
-        targets = super().lora_targets(part)
-        if part != "vision" or not targets:
-            return targets
-        used = {module for block in self.vision_tower.used_blocks() for module in block.modules()}
-        return [module for module in targets if module in used]
 
     def take_media(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         for name in _CONFIG_ONLY:
@@ -162,13 +156,13 @@ class OneVisionModel(MultimodalModel):
             tiled = [count == 1 for count in map(int, batch_num_images) for _ in range(count)]
         else:
             tiled = [True] * len(tilings)
-        _require(len(tiled) == len(tilings), "image_sizes")
+        require_layout(len(tiled) == len(tilings), "image")
         counts = [1 + t.tiles[0] * t.tiles[1] if is_tiled else 1 for t, is_tiled in zip(tilings, tiled, strict=True)]
         if pixel_values.ndim == 5:
-            _require(len(pixel_values) == len(counts), "image_sizes")
+            require_layout(len(pixel_values) == len(counts), "image")
             pixel_values = torch.cat([tiles[:count] for tiles, count in zip(pixel_values, counts, strict=True)])
 
-        hidden, maps = self._encode(pixel_values, counts, "image_sizes")
+        hidden, maps = self._encode(pixel_values, counts, "image")
         features = [self._lay_out(own, tiling) for own, tiling in zip(maps, tilings, strict=True)]
         return BaseModelOutputWithPooling(last_hidden_state=hidden, pooler_output=features)
 
@@ -190,16 +184,17 @@ class OneVisionModel(MultimodalModel):
             raise InputError(
                 "`pixel_values_videos` came without `video_num_frames`. Pass the processor's whole output."
             )
-        hidden, maps = self._encode(pixel_values_videos, counts, "video_num_frames")
+        hidden, maps = self._encode(pixel_values_videos, counts, "video")
         side = self.config.geometry.pooled_side
         features = [self.image_newline(_resize(frames, (side, side)).flatten(0, 2)[None]) for frames in maps]
         return BaseModelOutputWithPooling(last_hidden_state=hidden, pooler_output=features)
 
-    def _encode(self, pixels: torch.Tensor, counts: list[int], layout: str) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    def _encode(
+        self, pixels: torch.Tensor, counts: list[int], modality: str
+    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """The tower's output, and per item its projected feature maps (tiles, side, side, width)."""
         size, side = self.config.geometry.tile_size, self.config.geometry.side
-        _require(len(pixels) == sum(counts) and pixels.shape[1:].numel() == 3 * size * size, layout)
-        hidden = self.vision_tower(pixels.reshape(-1, 3, size, size))
+        hidden = self.vision_tower(as_tiles(pixels, sum(counts), (size, size), modality))
         return hidden, self.multi_modal_projector(hidden).unflatten(1, (side, side)).split(counts)
 
     def _lay_out(self, maps: torch.Tensor, tiling: Tiling) -> torch.Tensor:
@@ -216,11 +211,6 @@ class OneVisionModel(MultimodalModel):
 def _resize(maps: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
     """Bilinear resizing of (count, rows, columns, width)."""
     return nn.functional.interpolate(maps.permute(0, 3, 1, 2), size, mode="bilinear").permute(0, 2, 3, 1)
-
-
-def _require(consistent: bool, layout: str) -> None:
-    if not consistent:
-        raise InputError(f"the pixels do not fit `{layout}` and this model. Pass its own processor's whole output.")
 
 
 class OneVisionForCausalLM(MultimodalForCausalLM):

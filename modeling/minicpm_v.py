@@ -10,7 +10,6 @@ from transformers import AutoModel
 from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from ..configs.base import TOKEN_TYPES
 from ..configs.errors import InputError
 from ..configs.minicpm_v import PLACEHOLDER, MiniCPMOConfig, MiniCPMVConfig, View
 from .backbone import MultimodalModel
@@ -99,15 +98,15 @@ class MiniCPMVModel(MultimodalModel):
     def find_spans(self, input_ids: torch.Tensor, given: Collection[str]) -> torch.Tensor:
         """A span is a run of `<unk>` right after an opening tag. Elsewhere that token is text, or 2.0's padding."""
         known = all(token in self.token_ids for token in (PLACEHOLDER, *_OPENING_TAGS))
-        if len(given) > 1 or (given and not known):
-            raise InputError("the ids do not show where this media goes. Pass the processor's `mm_token_type_ids`.")
+        if given and not known:
+            raise InputError("the ids do not show where the media goes. Pass the processor's `mm_token_type_ids`.")
         if not known:
             return torch.zeros_like(input_ids)
         filler = input_ids == self.token_ids[PLACEHOLDER]
         columns = torch.arange(input_ids.shape[1], device=input_ids.device)
         before_run = input_ids.gather(1, (columns * ~filler).cummax(dim=1).values)
         opened = torch.isin(before_run, input_ids.new_tensor([self.token_ids[tag] for tag in _OPENING_TAGS]))
-        return (filler & opened) * TOKEN_TYPES[next(iter(given), "image")]
+        return super().find_spans(input_ids, given) * opened
 
     def get_image_features(
         self,

@@ -20,6 +20,20 @@ def features_of(encoder_outputs: Mapping[str, Any]) -> Features:
     return features
 
 
+def require_layout(consistent: bool, modality: str) -> None:
+    if not consistent:
+        raise InputError(
+            f"the {modality} pixels do not fit this model and the inputs that describe them, or came without those. "
+            "Pass the whole output of this checkpoint's processor."
+        )
+
+
+def as_tiles(pixels: torch.Tensor, count: int, shape: tuple[int, int], modality: str) -> torch.Tensor:
+    """`pixels`, whose tiles may be flattened, as (count, 3, height, width)."""
+    require_layout(pixels.shape in ((count, 3, *shape), (count, 3 * shape[0] * shape[1])), modality)
+    return pixels.reshape(count, 3, *shape)
+
+
 def check_rows(token_types: torch.Tensor, features: Features, media: Mapping[str, Any]) -> None:
     """Refuse a batch unless each row's spans take a whole number of items, and those are its own."""
     for modality, token_type in TOKEN_TYPES.items():

@@ -12,8 +12,8 @@ from ..configs.errors import InputError, located
 from ..configs.files import read_json
 from .marks import protect
 from .media.image import load_image
-from .media.sampling import Timeline, every_frame
-from .media.video import read_video
+from .media.sampling import Timeline, check_sampling, every_frame
+from .media.video import holds_frames, read_video
 from .messages import Media, Message, is_batch, media_of, parse_messages
 from .options import OPTION_GROUPS, TEXT_OPTIONS, VIDEO_OPTIONS, TextOptions, check_names, item_options, split_options
 from .pairing import distribute, locate
@@ -45,6 +45,11 @@ class MultimodalProcessor(ProcessorMixin):
         raise NotImplementedError
 
     # What a family may override.
+
+    @property
+    def _picks_frames_by_rate(self) -> bool:
+        """Whether `_pick_frames` also decides what `fps` means for a file."""
+        return False
 
     @classmethod
     def _settings(cls, config: Any, checkpoint: str | PathLike[str], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -83,6 +88,9 @@ class MultimodalProcessor(ProcessorMixin):
         if not options.get("do_sample_frames", True):
             return read_video(media.source, None, None, every_frame)
         num_frames, fps = options.get("num_frames"), options.get("fps")
+        if self._picks_frames_by_rate and not holds_frames(media.source):
+            check_sampling(num_frames, fps)
+            fps = None
         return read_video(media.source, num_frames, fps, lambda timeline: self._pick_frames(timeline, options))
 
     # The interface of transformers' processors.

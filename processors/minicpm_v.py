@@ -13,8 +13,8 @@ from ..configs.files import read_json
 from ..configs.minicpm_v import NO_TIME, PLACEHOLDER, MiniCPMOConfig, MiniCPMVConfig, Release, View, find_release
 from .base import MultimodalProcessor
 from .marks import SPAN
-from .media.sampling import Timeline, check_sampling
-from .media.video import Video, holds_frames, read_video
+from .media.sampling import Timeline
+from .media.video import Video, holds_frames
 from .messages import Media, Message
 from .minicpm_v_slicing import SETTINGS, MiniCPMVImageProcessor
 from .minicpm_v_video import check_temporal_ids, frames_for_groups, one_per_second, temporal_groups
@@ -134,18 +134,16 @@ class MiniCPMVProcessor(MultimodalProcessor):
         rest = {name: value for name, value in options.items() if name != "temporal_ids"}
         return [rest | {"temporal_ids": row} if row is not None and len(row) else rest for row in ids]
 
+    @property
+    def _picks_frames_by_rate(self) -> bool:
+        return self._release.groups_frames
+
     def _pick_frames(self, timeline: Timeline, options: dict[str, Any]) -> list[int]:
         return frames_for_groups(timeline, options) if self._release.groups_frames else one_per_second(timeline)
 
     def _follows_recipe(self, media: Media, options: dict[str, Any]) -> bool:
         sampled_here = not holds_frames(media.source) and options.get("do_sample_frames", True)
         return media.modality == "video" and sampled_here and "num_frames" not in options
-
-    def _load(self, media: Media, options: dict[str, Any]) -> Any:
-        if not (self._release.groups_frames and self._follows_recipe(media, options)):
-            return super()._load(media, options)
-        check_sampling(None, options.get("fps"))  # Here `fps` is an argument of the recipe.
-        return read_video(media.source, None, None, lambda timeline: self._pick_frames(timeline, options))
 
     def _group(self, media: list[Media], options: dict[str, Any]) -> list[list[Group]]:
         """For each of `media`, the groups that begin in it."""

@@ -62,7 +62,8 @@ class TextEncoder:
                 ids = span_ids(span, len(row.ids))
                 places.append(range(len(row.ids), len(row.ids) + len(ids)))
                 row.extend(ids, TOKEN_TYPES[span.modality])
-                context = _Context(span.token, [self.added_ids[span.token]])
+                carried = self._carried(context.text) + span.token
+                context = _Context(carried, self._ids(carried))
             elif piece in (REPLY_START, REPLY_END):
                 if in_reply and close_replies and row.ids[-1] not in self.control_ids:
                     row.extend([self.tokenizer.eos_token_id], in_reply=True)
@@ -75,6 +76,10 @@ class TextEncoder:
             own, places = places[: len(item.spans)], places[len(item.spans) :]
             row.extents.append(range(own[0].start, own[-1].stop))
         return row
+
+    def _carried(self, text: str) -> str:
+        """What of `text` still bears on the tokens after the next control token. With most tokenizers nothing does."""
+        return self.tokenizer.open_tags(text) if hasattr(self.tokenizer, "open_tags") else ""
 
     def _adds_start_token(self) -> bool:
         return self.tokenizer("")["input_ids"][:1] == [self.tokenizer.bos_token_id]
@@ -96,8 +101,13 @@ class TextEncoder:
         if ESCAPE not in text:
             return self._ids(text)
         ids: list[int] = []
+        carried = ""
         for index, stretch in enumerate(self.added.split(text)):
-            ids += [self.added_ids[stretch]] if index % 2 else self._spell_out(reveal(stretch))
+            if index % 2:
+                ids.append(self.added_ids[stretch])
+            elif stretch:
+                ids += self._spell_out(carried + reveal(stretch))[len(self._ids(carried)) :]
+            carried = self._carried(carried + stretch)
         return ids
 
     def _spell_out(self, text: str) -> list[int]:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
+
 from ..configs.errors import InputError
 from ..modeling.backbone import MultimodalModel
 from ..modeling.causal_lm import MultimodalForCausalLM
@@ -24,8 +26,8 @@ def lora_config(model: Any, parts: str | Sequence[str] = ("language",), **kwargs
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     if not isinstance(model, MultimodalForCausalLM | MultimodalModel):
         raise InputError(f"a {type(model).__name__} is not one of polyvlm's models. Import polyvlm before loading it.")
-    if "target_modules" in kwargs:
-        raise InputError("`parts` decides `target_modules`. To name modules yourself, use `peft.LoraConfig`.")
+    if kwargs.keys() & {"target_modules", "target_parameters"}:
+        raise InputError("`parts` decides the targets. To name modules yourself, use `peft.LoraConfig`.")
     layers = {part: model.base_model.lora_targets(part) for part in PARTS}
     parts = [parts] if isinstance(parts, str) else list(parts)
     if not parts or not all(layers.get(part) for part in parts):
@@ -33,8 +35,16 @@ def lora_config(model: Any, parts: str | Sequence[str] = ("language",), **kwargs
         raise InputError(f"`parts` is {parts}, but this model has the parts: {present}. Choose at least one of those.")
 
     chosen = {layer for part in parts for layer in layers[part]}
-    # In a model that already has adapters, the adapted layer is the wrapper around `base_layer`.
-    names = [name.removesuffix(".base_layer") for name, module in model.named_modules() if module in chosen]
+    modules, fused = [], []
+    for name, module in model.named_modules():
+        if module not in chosen or ".lora_" in name:
+            continue
+        # In a model that already has adapters, the adapted module lies under `base_layer`.
+        if isinstance(module, nn.Linear):
+            modules.append(name.replace(".base_layer", ""))
+        else:
+            weights = [key for key, weight in module.named_parameters() if weight.ndim == 3]
+            fused += [f"{name}.{key}".replace(".base_layer", "") for key in weights]
     task = "CAUSAL_LM" if isinstance(model, MultimodalForCausalLM) else None
     defaults = {"r": 16, "lora_alpha": 2 * kwargs.get("r", 16), "task_type": task}
-    return LoraConfig(target_modules=[name for name in names if ".lora_" not in name], **defaults | kwargs)
+    return LoraConfig(target_modules=modules, target_parameters=fused or None, **defaults | kwargs)

@@ -76,15 +76,31 @@ class PackedAttention(nn.Module):
         return concatenate(outputs)
 
 
+class RMSNorm(nn.Module):
+    """Normalises in float32, and applies the weight in the input's precision."""
+
+    def __init__(self, width: int, eps: float = 1e-6) -> None:
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.weight * nn.functional.rms_norm(hidden.float(), hidden.shape[-1:], eps=self.eps).to(hidden.dtype)
+
+
 class SelfAttention(PackedAttention):
-    def __init__(self, config: PreTrainedConfig, fused_qkv: bool = False) -> None:
+    """`qk_norm` normalises queries and keys over all channels, before they are split into heads."""
+
+    def __init__(
+        self, config: PreTrainedConfig, fused_qkv: bool = False, qkv_bias: bool = True, qk_norm: bool = False
+    ) -> None:
         super().__init__(config, config.num_attention_heads, config.attention_dropout)
         width = config.hidden_size
         self.fused_qkv = fused_qkv
         if fused_qkv:
-            self.qkv_proj = nn.Linear(width, 3 * width)
+            self.qkv_proj = nn.Linear(width, 3 * width, qkv_bias)
         else:
-            self.q_proj, self.k_proj, self.v_proj = (nn.Linear(width, width) for _ in range(3))
+            self.q_proj, self.k_proj, self.v_proj = (nn.Linear(width, width, qkv_bias) for _ in range(3))
+        self.q_norm, self.k_norm = (RMSNorm(width) if qk_norm else nn.Identity() for _ in range(2))
         self.out_proj = nn.Linear(width, width)
 
     def forward(self, hidden: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
@@ -92,7 +108,7 @@ class SelfAttention(PackedAttention):
             query, key, value = self.qkv_proj(hidden).chunk(3, dim=-1)
         else:
             query, key, value = self.q_proj(hidden), self.k_proj(hidden), self.v_proj(hidden)
-        return self.out_proj(self.attend(query, key, value, lengths, lengths))
+        return self.out_proj(self.attend(self.q_norm(query), self.k_norm(key), value, lengths, lengths))
 
 
 class Mlp(nn.Module):
@@ -107,23 +123,46 @@ class Mlp(nn.Module):
 
 
 class EncoderBlock(GradientCheckpointingLayer):
-    """A pre-norm block around any attention, MLP and kind of norm."""
+    """A pre-norm block around any attention, MLP and kind of norm.
 
-    def __init__(self, attention: nn.Module, mlp: nn.Module, make_norm: Callable[[], nn.Module]) -> None:
+    With `layer_scale_width`, each branch is scaled by a learned vector. In training, each segment skips each branch
+    with the probability `drop_path`.
+    """
+
+    def __init__(
+        self,
+        attention: nn.Module,
+        mlp: nn.Module,
+        make_norm: Callable[[], nn.Module],
+        layer_scale_width: int | None = None,
+        drop_path: float = 0.0,
+    ) -> None:
         super().__init__()
         self.layer_norm1 = make_norm()
         self.self_attn = attention
         self.layer_norm2 = make_norm()
         self.mlp = mlp
+        self.lambda_1, self.lambda_2 = (
+            None if layer_scale_width is None else nn.Parameter(torch.ones(layer_scale_width)) for _ in range(2)
+        )
+        self.drop_path = drop_path
 
     def forward(self, hidden: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
         """`hidden` is (tokens, width), the segments of `lengths` one after the other."""
         outputs = []
         for place, run in chunks(lengths):
             part = hidden[place]
-            part = part + self.self_attn(self.layer_norm1(part), run)
-            outputs.append(part + self.mlp(self.layer_norm2(part)))
+            part = part + self._scale(self.self_attn(self.layer_norm1(part), run), self.lambda_1, run)
+            outputs.append(part + self._scale(self.mlp(self.layer_norm2(part)), self.lambda_2, run))
         return concatenate(outputs)
+
+    def _scale(self, branch: torch.Tensor, scale: torch.Tensor | None, lengths: list[int]) -> torch.Tensor:
+        if scale is not None:
+            branch = scale * branch
+        if not (self.training and self.drop_path):
+            return branch
+        kept = nn.functional.dropout(branch.new_ones(len(lengths), 1), self.drop_path)
+        return branch * kept.repeat_interleave(torch.tensor(lengths, device=branch.device), dim=0)
 
 
 def vit_blocks(config: PreTrainedConfig, depth: int, fused_qkv: bool = False) -> nn.ModuleList:
@@ -160,3 +199,7 @@ class Encoder(PreTrainedModel):
     supports_gradient_checkpointing = True
     _no_split_modules = ["EncoderBlock"]
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
+
+    def used_blocks(self) -> list[nn.Module]:
+        """The blocks that the features depend on."""
+        return [module for module in self.modules() if isinstance(module, EncoderBlock)]

@@ -94,8 +94,10 @@ def test_stock_processor_cannot_hand_a_picture_to_another_row(onevision):
         onevision.model(**batch)
 
 
-def test_auto_model_gives_the_backbone(onevision):
-    backbone, report = AutoModel.from_pretrained(onevision.folder, output_loading_info=True)
+@pytest.mark.parametrize("official_names", [True, False])
+def test_auto_model_gives_the_backbone(onevision, official_names, tmp_path):
+    stock(onevision)[0].save_pretrained(tmp_path, save_original_format=official_names)
+    backbone, report = AutoModel.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())
     assert backbone.get_output_embeddings() is None
     batch = onevision.inputs(onevision.conversations())

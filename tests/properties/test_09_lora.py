@@ -33,7 +33,9 @@ def test_every_adapter_gets_a_gradient(tiny, checkpointing):
         output = model(**batch)
         output.loss.backward()
         trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        assert len(trained) == 2 * len(tiny.model.base_model.lora_targets(part))
+        config = model.peft_config["default"]
+        adapters = len(config.target_parameters or tiny.model.base_model.lora_targets(part))
+        assert len(trained) == 2 * adapters
         assert [name for name, parameter in trained.items() if parameter.grad is None or not parameter.grad.any()] == []
         # A frozen tower builds no graph.
         assert output.image_outputs.last_hidden_state.requires_grad == (part == "vision")
