@@ -19,9 +19,12 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
 from .modeling.causal_lm import MultimodalForCausalLM
+from .modeling.intern_s1 import InternS1ForCausalLM
 from .modeling.llava_onevision import OneVisionForCausalLM
 from .modeling.minicpm_v import MiniCPMOForCausalLM, MiniCPMVForCausalLM
 from .processors.base import MultimodalProcessor
+from .processors.intern_s1 import InternS1Processor, InternS1VideoProcessor
+from .processors.intern_s1_tokenizer import InternS1Tokenizer
 from .processors.llava_onevision import LlavaOnevisionProcessor
 from .processors.minicpm_v import MiniCPMOProcessor, MiniCPMVProcessor
 from .processors.minicpm_v_slicing import MiniCPMVImageProcessor
@@ -32,16 +35,23 @@ class Family(NamedTuple):
     model: type[MultimodalForCausalLM]
     processor: type[MultimodalProcessor]
     tokenizers: tuple[type, ...] = ()  # Each named as in the checkpoints' files, without `Fast`.
-    image_processor: type | None = None  # Only where the checkpoints name remote code for it.
+    # Only where the checkpoints name remote code for them, which a pipeline would otherwise offer to run.
+    image_processor: type | None = None
+    video_processor: type | None = None
     auto_model_has_head: bool = False  # For model cards that generate with what `AutoModel` gives.
 
 
-_MINICPM: dict[str, Any] = {"image_processor": MiniCPMVImageProcessor, "auto_model_has_head": True}
+_MINICPM: dict[str, Any] = {
+    "image_processor": MiniCPMVImageProcessor,
+    "video_processor": MiniCPMVImageProcessor,
+    "auto_model_has_head": True,
+}
 
 FAMILIES = (
     Family(OneVisionForCausalLM, LlavaOnevisionProcessor),
     Family(MiniCPMVForCausalLM, MiniCPMVProcessor, (MiniCPMVTokenizer, LlamaTokenizerWrapper), **_MINICPM),
     Family(MiniCPMOForCausalLM, MiniCPMOProcessor, (MiniCPMOTokenizer,), **_MINICPM),
+    Family(InternS1ForCausalLM, InternS1Processor, (InternS1Tokenizer,), video_processor=InternS1VideoProcessor),
 )
 
 
@@ -61,10 +71,10 @@ def register(family: Family) -> None:
     # `AutoProcessor` searches its own names before the registered classes.
     PROCESSOR_MAPPING_NAMES.pop(config.model_type, None)
 
-    if family.image_processor:
-        # Pipelines also look for a video processor, and would offer to run the repository's code for either.
-        for mapping in (IMAGE_PROCESSOR_MAPPING, VIDEO_PROCESSOR_MAPPING):
-            mapping.register(config, dict.fromkeys(("torchvision", "pil"), family.image_processor), exist_ok=True)
+    pixels = ((IMAGE_PROCESSOR_MAPPING, family.image_processor), (VIDEO_PROCESSOR_MAPPING, family.video_processor))
+    for mapping, preprocessor in pixels:
+        if preprocessor:
+            mapping.register(config, dict.fromkeys(("torchvision", "pil"), preprocessor), exist_ok=True)
 
     if family.tokenizers:
         # A row here overrides the class that a saved tokenizer names.

@@ -7,8 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoProcessor, Siglip
 from polyvlm import ChatCollator, InputError, from_parts
 
 from .helpers import assert_close, encode, image, reply, user
-from .tiny.base import byte_level_tokenizer, randomize
-from .tiny.llava_onevision import sizes
+from .tiny.base import byte_level_tokenizer, randomize, sizes
 from .tiny.minicpm_v import CHATML, CHATML_TOKENS
 
 

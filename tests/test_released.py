@@ -1,4 +1,4 @@
-"""The released checkpoints on a real question. Run with `pytest -m released`; each is a download of 2 to 35 GB."""
+"""The released checkpoints on a real question. `pytest -m released` downloads 2 to 35 GB for each, and 480 for one."""
 
 import pytest
 import torch
@@ -29,6 +29,6 @@ def test_released_checkpoint_answers(hub_id):
         parts["green"] = {"type": "video", "video": [disc("green")] * 2}
     for colour, part in parts.items():
         question = [part, "What colour is the circle? Answer with one word."]
-        answer = Chat(model, processor).send(question, do_sample=False, max_new_tokens=64)
+        answer = Chat(model, processor, enable_thinking=False).send(question, do_sample=False, max_new_tokens=64)
         assert colour in answer.lower()
         assert len(answer.split()) < 30, "the model did not stop at the end of its turn"

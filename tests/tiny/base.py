@@ -24,6 +24,11 @@ class Tiny:
     extra_contents: tuple[list, ...] = ()
 
 
+def sizes(width, inner, layers, heads, **rest):
+    keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    return dict(zip(keys, (width, inner, layers, heads), strict=True)) | rest
+
+
 def byte_level_tokenizer(special, ordinary=()):
     """Like Qwen's and Llama 3's. Two line breaks merge, so a token can straddle the start of a reply."""
     merges = [("Ċ", "Ċ"), ("h", "e"), ("t", "he"), ("Ġ", "the"), ("i", "s"), ("Ġ", "is"), ("<", "|")]

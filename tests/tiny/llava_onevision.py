@@ -2,7 +2,7 @@ from transformers import LlavaOnevisionImageProcessor, LlavaOnevisionVideoProces
 
 from polyvlm.processors.llava_onevision import LlavaOnevisionProcessor
 
-from .base import Tiny, byte_level_tokenizer
+from .base import Tiny, byte_level_tokenizer, sizes
 
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }} "
@@ -22,11 +22,6 @@ def config(text, vision, tied, **rest):
         "vision_config": vision,
         "tie_word_embeddings": False,
     } | rest
-
-
-def sizes(width, inner, layers, heads, **rest):
-    keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-    return dict(zip(keys, (width, inner, layers, heads), strict=True)) | rest
 
 
 def build(tile=44, patch=14, **overrides):

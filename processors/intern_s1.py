@@ -1,0 +1,92 @@
+"""Intern-S1's processor. The pixels of tiles and frames come from transformers' GOT-OCR2 image processor."""
+
+from os import PathLike
+from typing import Any
+
+import torch
+from PIL import Image
+from transformers import InternVLVideoProcessor
+
+from ..configs.errors import InputError, require_integer
+from ..configs.intern_s1 import InternS1Config
+from .base import MultimodalProcessor
+from .marks import SPAN
+from .media.sampling import Timeline
+from .messages import Media
+from .options import VIDEO_OPTIONS, item_options
+from .rows import Item, Span
+
+MAX_FRAMES = 32  # From a video file, unless sampling is asked for.
+_TILING_OPTIONS = ("crop_to_patches", "min_patches", "max_patches")
+
+
+class InternS1Processor(MultimodalProcessor):
+    """Cuts a picture into tiles with a thumbnail last, and numbers a video's frames."""
+
+    _config_class = InternS1Config
+    _media_options = {"image": _TILING_OPTIONS, "video": VIDEO_OPTIONS}
+    _picks_frames_by_rate = True
+
+    def __init__(
+        self, image_processor: Any, tokenizer: Any, image_seq_length: int = 256, chat_template: str | None = None
+    ) -> None:
+        self.image_seq_length = image_seq_length
+        super().__init__(image_processor, tokenizer, chat_template=chat_template or tokenizer.chat_template)
+
+    @classmethod
+    def _settings(cls, config: Any, checkpoint: str | PathLike[str], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {} if config is None else {"image_seq_length": config.tokens_per_tile}
+
+    @property
+    def _markers(self) -> dict[str, str]:
+        return {"image": self.tokenizer.context_image_token, "video": self.tokenizer.video_token}
+
+    def _template_content(self, parts: list[str | Media]) -> Any:
+        texts = [part for part in parts if isinstance(part, str)]
+        # The template finds a reply's reasoning only in a string.
+        return "\n".join(texts) if len(texts) == len(parts) else super()._template_content(parts)
+
+    def _pick_frames(self, timeline: Timeline, options: dict[str, Any]) -> list[int]:
+        if "fps" not in options:
+            return timeline.spread(MAX_FRAMES)
+        return timeline.spread(max(1, int(len(timeline) * options["fps"] / timeline.rate + 1e-9)))
+
+    def _expand(self, parts: list[str | Media], options: dict[str, Any]) -> list[str | Item]:
+        def prepare(media: Media) -> Item:
+            if media.modality == "image":
+                return self._image(media.loaded, item_options(options, media.options))
+            return self._video([Image.fromarray(frame) for frame in media.loaded.frames])
+
+        return [part if isinstance(part, str) else prepare(part) for part in parts]
+
+    def _image(self, image: Image.Image, options: dict[str, Any]) -> Item:
+        limits = {name: options.get(name, getattr(self.image_processor, name)) for name in _TILING_OPTIONS[1:]}
+        for name, value in limits.items():
+            require_integer(name, value)
+        if limits["min_patches"] > limits["max_patches"]:
+            raise InputError(f"`min_patches` is more than `max_patches` in {limits}. Lower the one or raise the other.")
+        # The checkpoints' files turn tiling off, and the authors' processor turns it on again.
+        tiles = self._pixels([image], crop_to_patches=options.get("crop_to_patches", True), **limits)
+        tensors = {"pixel_values": tiles, "image_num_tiles": torch.tensor([len(tiles)])}
+        return Item("image", self._tagged_span, [self._span("image", len(tiles))], tensors)
+
+    def _video(self, frames: list[Image.Image]) -> Item:
+        # A checkpoint's video settings may name a size and statistics that the tower was not trained on.
+        pixels = self._pixels(frames, crop_to_patches=False)
+        text = "\n".join(f"Frame{number}: {self._tagged_span}" for number in range(1, len(frames) + 1))
+        tensors = {"pixel_values_videos": pixels.flatten(1), "video_num_frames": torch.tensor([len(frames)])}
+        return Item("video", text, [self._span("video", 1)] * len(frames), tensors)
+
+    def _pixels(self, images: list[Image.Image], **options: Any) -> torch.Tensor:
+        return self.image_processor(images, return_tensors="pt", **options)["pixel_values"]
+
+    @property
+    def _tagged_span(self) -> str:
+        return self.tokenizer.start_image_token + SPAN + self.tokenizer.end_image_token
+
+    def _span(self, modality: str, tiles: int) -> Span:
+        return Span(modality, self.tokenizer.context_image_token, tiles * self.image_seq_length)
+
+
+class InternS1VideoProcessor(InternVLVideoProcessor):
+    """What `AutoVideoProcessor`, and so a pipeline, loads in place of the checkpoint's code of this name."""
