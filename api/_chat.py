@@ -27,7 +27,7 @@ class _Memory:
     """What the last turn computed: its prompt, each item's features, and a cache that holds `cached_ids`."""
 
     prompt: Row = field(default_factory=Row)
-    features: list[torch.Tensor] = field(default_factory=list)
+    features: list[dict[str, torch.Tensor]] = field(default_factory=list)
     cache: DynamicCache | None = None
     cached_ids: list[int] = field(default_factory=list)
 
@@ -104,23 +104,21 @@ class Chat:
             name: value.to(self._model.device) for name, value in inputs.items() if name not in MAIN_INPUTS.values()
         }
         encoded: dict[str, Any] = {}
-        for item, vectors in zip(prompt.items, features, strict=True):
-            encoded.setdefault(item.modality, BaseModelOutputWithPooling(pooler_output=[])).pooler_output.append(
-                vectors
-            )
+        for modality, vectors in (pair for item in features for pair in item.items()):
+            encoded.setdefault(modality, BaseModelOutputWithPooling(pooler_output=[])).pooler_output.append(vectors)
         output = self._model.generate(**inputs, mm_encoder_outputs=encoded, cache=cache, **kwargs)
 
         ids = getattr(output, "sequences", output)[0].tolist()
         self._memory = _Memory(prompt, features, cache, [] if cache is None else ids[: cache.get_seq_length()])
         return ids[len(prompt.ids) :]
 
-    def _encode(self, prompt: Row, start: int) -> list[torch.Tensor]:
+    def _encode(self, prompt: Row, start: int) -> list[dict[str, torch.Tensor]]:
         """The features of the prompt's items from `start` on."""
         items = prompt.items[start:]
         model = self._model.get_base_model() if hasattr(self._model, "get_base_model") else self._model
         media = {name: tensor.to(model.device) for name, tensor in join_items(items).items()}
         features = features_of(model.base_model.encode_media(media))
-        return [features[item.modality].pop(0) for item in items]
+        return [{modality: features[modality].pop(0) for modality in item.modalities} for item in items]
 
     def _cache(self, before: _Memory, kept: int, kwargs: dict[str, Any]) -> DynamicCache | None:
         """A cache of the first `kept` tokens or of none, or None where `generate` must make its own."""

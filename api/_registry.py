@@ -22,6 +22,7 @@ from .modeling.causal_lm import MultimodalForCausalLM
 from .modeling.intern_s1 import InternS1ForCausalLM
 from .modeling.llava_onevision import OneVisionForCausalLM
 from .modeling.minicpm_v import MiniCPMOForCausalLM, MiniCPMVForCausalLM
+from .modeling.qwen2_5_omni import OmniForCausalLM, OmniThinkerForCausalLM
 from .processors.base import MultimodalProcessor
 from .processors.intern_s1 import InternS1Processor, InternS1VideoProcessor
 from .processors.intern_s1_tokenizer import InternS1Tokenizer
@@ -29,6 +30,7 @@ from .processors.llava_onevision import LlavaOnevisionProcessor
 from .processors.minicpm_v import MiniCPMOProcessor, MiniCPMVProcessor
 from .processors.minicpm_v_slicing import MiniCPMVImageProcessor
 from .processors.minicpm_v_tokenizer import LlamaTokenizerWrapper, MiniCPMOTokenizer, MiniCPMVTokenizer
+from .processors.qwen2_5_omni import Qwen2_5OmniProcessor
 
 
 class Family(NamedTuple):
@@ -52,6 +54,8 @@ FAMILIES = (
     Family(MiniCPMVForCausalLM, MiniCPMVProcessor, (MiniCPMVTokenizer, LlamaTokenizerWrapper), **_MINICPM),
     Family(MiniCPMOForCausalLM, MiniCPMOProcessor, (MiniCPMOTokenizer,), **_MINICPM),
     Family(InternS1ForCausalLM, InternS1Processor, (InternS1Tokenizer,), video_processor=InternS1VideoProcessor),
+    Family(OmniForCausalLM, Qwen2_5OmniProcessor),
+    Family(OmniThinkerForCausalLM, Qwen2_5OmniProcessor),
 )
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ from PIL import Image
 
 from .._chat import Chat
 from ..configs.errors import InputError, located
+from ..processors.media.audio import load_audio
+from ..processors.media.container import MissingStream, open_stream
 from ..processors.media.image import load_image
 from ..processors.media.sources import describe, open_source
 from ..processors.media.video import load_video
@@ -33,24 +35,31 @@ def run_chat(
 
 
 def _attach(files: Sequence[str], processor: Any) -> list[dict[str, Any]]:
-    parts = [_part(file, "video" in processor._markers) for file in files]
+    parts = [_part(file, processor._markers) for file in files]
     if parts:
         processor._parse([{"role": "user", "content": parts}])
     return parts
 
 
-def _part(file: str, takes_video: bool) -> dict[str, Any]:
-    """The message part for a file, whose content decides whether it is a picture or a video."""
+def _part(file: str, modalities: Collection[str]) -> dict[str, Any]:
+    """The message part for a file, whose content decides whether it is a picture, a video or a sound."""
     with located(describe(file)), open_source(file) as stream:
         try:
             picture = Image.open(stream)
-            moving = takes_video and picture.format == "GIF" and getattr(picture, "is_animated", False)
+            moving = picture.format == "GIF" and getattr(picture, "is_animated", False)
+            kind = "video" if moving and "video" in modalities else "image"
         except Image.UnidentifiedImageError:
-            moving = True
-    if not moving:
+            try:
+                with open_stream(stream, "video"):
+                    kind = "video"
+            except MissingStream:
+                kind = "audio"
+    if kind == "image":
         return {"type": "image", "image": load_image(file)}
-    load_video(file, num_frames=1)  # Fails now if it is no video either.
-    return {"type": "video", "path": file}
+    # These fail now, and not in the middle of a conversation.
+    load_audio(file) if kind == "audio" else load_video(file, num_frames=1)
+    sound = {"use_audio_in_video": True} if kind == "video" and "audio" in modalities else {}
+    return {"type": kind, "path": file, **sound}
 
 
 def _answer(chat: Chat, attached: list[dict[str, Any]], text: str, settings: dict[str, Any]) -> None:

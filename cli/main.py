@@ -25,14 +25,14 @@ class Precision(StrEnum):
 @app.command()
 def chat(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, a folder or an adapter.")],
-    files: Annotated[list[str] | None, typer.Argument(metavar="[FILE]...", help="Pictures and videos.")] = None,
+    files: Annotated[list[str] | None, typer.Argument(metavar="[FILE]...", help="Pictures, videos and sounds.")] = None,
     prompt: Annotated[str | None, typer.Option(help="Answer this and exit.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 1024,
     temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy. Default: the checkpoint's.")] = None,
     dtype: Annotated[Precision, typer.Option(help="'auto' is the checkpoint's.")] = Precision.auto,
 ) -> None:
-    """Talk to a model about pictures and videos."""
+    """Talk to a model about pictures, videos and sounds."""
     settings: dict[str, object] = {"max_new_tokens": max_new_tokens}
     if temperature is not None:
         settings |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}

@@ -77,7 +77,8 @@ class MultimodalConfig(PreTrainedConfig):
             values = _apply_changes(*map(_official_spelling, (as_read, unchanged, self.to_dict())))
         values.pop("_name_or_path", None)
         values.pop("_commit_hash", None)
-        return values | {"architectures": [self.official_architecture], "model_type": self.model_type}
+        architectures = (as_read or {}).get("architectures") or [self.official_architecture]
+        return values | {"architectures": architectures, "model_type": self.model_type}
 
 
 def _official_spelling(values: dict[str, Any]) -> dict[str, Any]:
@@ -102,8 +103,9 @@ def _apply_changes(file: dict[str, Any], before: dict[str, Any], after: dict[str
     for key, value in after.items():
         if _is_config(key, value) and _is_config(key, file.get(key)):
             result[key] = _apply_changes(file[key], before[key], value)
-            if "torch_dtype" not in file[key]:  # Loading copies the model's dtype into every sub-config.
+            if file[key].get("torch_dtype") is None:  # Loading copies the model's dtype into every sub-config.
                 result[key].pop("torch_dtype", None)
+                result[key] |= {"torch_dtype": None} if "torch_dtype" in file[key] else {}
         elif key not in before or before[key] != value:
             result[key] = value
     return result

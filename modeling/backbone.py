@@ -13,6 +13,7 @@ from ..configs.base import TOKEN_TYPES, count_name
 from ..configs.errors import InputError
 from .base import MultimodalPreTrainedModel
 from .layers.encoder import Encoder
+from .packing import is_packed
 from .spans import check_rows, features_of, merge
 
 # The input that carries each modality's content, in every family.
@@ -62,12 +63,15 @@ class MultimodalModel(MultimodalPreTrainedModel):
         return token_types
 
     def get_position_ids(
-        self, token_types: torch.Tensor, attention_mask: Any, media: Mapping[str, Any]
+        self, token_types: torch.Tensor, attention_mask: Any, media: Mapping[str, Any], cache: Cache | None
     ) -> torch.Tensor | None:
-        """Positions for the tokens of `token_types`, which end where `attention_mask` ends. Padding takes none."""
+        """Positions for tokens that follow those in `cache` and end where `attention_mask` ends. Padding takes none."""
         if not isinstance(attention_mask, torch.Tensor) or attention_mask.ndim != 2:
             return None
         return (attention_mask.long().cumsum(-1) - 1).clamp(min=0)[:, -token_types.shape[1] :]
+
+    def check_position_ids(self, position_ids: torch.Tensor, given: Collection[str]) -> None:
+        """Refuse a caller's positions that cannot be right for media of the modalities `given`."""
 
     def embed(self, input_ids: torch.Tensor) -> torch.Tensor:
         return self.get_input_embeddings()(input_ids)
@@ -79,7 +83,7 @@ class MultimodalModel(MultimodalPreTrainedModel):
         """The modules of `part` that an adapter can learn in: linear layers, or experts with fused weights."""
         if part == "experts":
             return [module for name, module in self.get_decoder().named_modules() if name.endswith(".experts")]
-        roots = [getattr(self, name) for name in self.parts.get(part, ()) if hasattr(self, name)]
+        roots = [self.get_submodule(name) for name in self.parts.get(part, ()) if hasattr(self, name.split(".")[0])]
         used = [block for root in roots for block in (root.used_blocks() if isinstance(root, Encoder) else [root])]
         return [module for root in used for module in root.modules() if isinstance(module, nn.Linear)]
 
@@ -195,9 +199,13 @@ class MultimodalModel(MultimodalPreTrainedModel):
             features = features_of(encoded)
             check_rows(token_types, features, media)
             hidden = merge(hidden, token_types, features)
+            if position_ids is not None:
+                self.check_position_ids(position_ids, encoded)
+                if is_packed(position_ids, attention_mask, cache):
+                    kwargs["use_cache"] = False  # The decoder keeps packed samples apart only without a cache.
 
         if position_ids is None:
-            position_ids = self.get_position_ids(token_types, attention_mask, media)
+            position_ids = self.get_position_ids(token_types, attention_mask, media, cache)
         outputs = self.decode(
             input_ids,
             hidden,

@@ -65,6 +65,10 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
     def get_video_features(self) -> Callable[..., Any]:
         return self.base_model.get_video_features
 
+    @property
+    def get_audio_features(self) -> Callable[..., Any]:
+        return self.base_model.get_audio_features
+
     @can_return_tuple
     def forward(
         self,

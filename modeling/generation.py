@@ -32,10 +32,11 @@ class MultimodalGenerationMixin(GenerationMixin):
     def stop_at_end_of_turn(self) -> None:
         """Complete the generation config, since several official ones lack the token that ends a turn."""
         settings, backbone = self.generation_config, self.base_model
-        stored = [] if settings.eos_token_id is None else torch.tensor(settings.eos_token_id).reshape(-1).tolist()
+        known = getattr(self.config, "eos_token_id", None) if settings.eos_token_id is None else settings.eos_token_id
+        stored = [] if known is None else torch.tensor(known).reshape(-1).tolist()
         found = [backbone.token_ids[token] for token in backbone.stop_tokens if token in backbone.token_ids]
         stops = list(dict.fromkeys(stored + found))
-        if stops != stored:
+        if stops and (stops != stored or settings.eos_token_id is None):
             settings.eos_token_id = stops
         if settings.pad_token_id is None and stops:
             settings.pad_token_id = stops[0]
@@ -70,13 +71,17 @@ class MultimodalGenerationMixin(GenerationMixin):
 
         mask = kwargs.get("attention_mask")
         token_types = backbone.get_token_types(tokens, kwargs.pop("mm_token_type_ids", None), features)
-        if kwargs.get("position_ids") is None:
-            kwargs["position_ids"] = backbone.get_position_ids(token_types, mask, media)
-        if kwargs.get("cache") is not None:
+        cache, skipped = kwargs.get("cache"), 0
+        if cache is not None:
             left_out = 0 if mask is None else mask.shape[1] - tokens.shape[1]  # Cached tokens need not be sent again.
-            token_types = torch.nn.functional.pad(token_types, (left_out, 0))
-            token_types = _without_cached(token_types, features, int(kwargs["cache"].get_seq_length()))
+            sent = torch.nn.functional.pad(token_types, (left_out, 0))
+            token_types = _without_cached(sent, features, int(cache.get_seq_length()))
+            skipped = int(cache.get_seq_length()) if left_out or not token_types.equal(sent) else 0
         check_rows(token_types, features, media)
+        if kwargs.get("position_ids") is None:
+            # Where the inputs do not describe the cached part, positions go on from the cache.
+            positions = backbone.get_position_ids(token_types[:, skipped:], mask, media, cache if skipped else None)
+            kwargs["position_ids"] = None if positions is None else torch.nn.functional.pad(positions, (skipped, 0))
         if items := [item for items in features.values() for item in items]:
             blank = items[0].new_zeros(*token_types.shape, self.config.get_text_config().hidden_size)
             kwargs["span_features"] = merge(blank, token_types, features)

@@ -23,7 +23,7 @@ def features_of(encoder_outputs: Mapping[str, Any]) -> Features:
 def require_layout(consistent: bool, modality: str) -> None:
     if not consistent:
         raise InputError(
-            f"the {modality} pixels do not fit this model and the inputs that describe them, or came without those. "
+            f"the {modality} input does not fit this model and the inputs that describe it, or came without those. "
             "Pass the whole output of this checkpoint's processor."
         )
 

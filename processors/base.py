@@ -97,9 +97,12 @@ class MultimodalProcessor(ProcessorMixin):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | PathLike[str], *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("tokenizer") is None:
-            kwargs.setdefault("padding_side", "left")  # `generate` continues from the last column.
-        return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        # `generate` continues from the last column. As a keyword, the side would also reach the sound's preprocessor.
+        side = kwargs.pop("padding_side", "left" if kwargs.get("tokenizer") is None else None)
+        processor = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        if side is not None:
+            processor.tokenizer.padding_side = processor.tokenizer.init_kwargs["padding_side"] = side
+        return processor
 
     @classmethod
     def get_processor_dict(
@@ -107,9 +110,8 @@ class MultimodalProcessor(ProcessorMixin):
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         saved, unused = super().get_processor_dict(pretrained_model_name_or_path, **kwargs)
         config = read_json(pretrained_model_name_or_path, "config.json", kwargs)
-        settings = cls._settings(
-            cls._config_class.from_dict(config) if config else None, pretrained_model_name_or_path, kwargs
-        )
+        parsed = cls._config_class.from_dict(config) if config else None
+        settings = cls._settings(parsed, pretrained_model_name_or_path, kwargs)
         return settings | {name: value for name, value in saved.items() if value is not None}, unused
 
     def __call__(

@@ -68,14 +68,14 @@ class InternS1Processor(MultimodalProcessor):
         # The checkpoints' files turn tiling off, and the authors' processor turns it on again.
         tiles = self._pixels([image], crop_to_patches=options.get("crop_to_patches", True), **limits)
         tensors = {"pixel_values": tiles, "image_num_tiles": torch.tensor([len(tiles)])}
-        return Item("image", self._tagged_span, [self._span("image", len(tiles))], tensors)
+        return Item(self._tagged_span, [self._span("image", len(tiles))], tensors)
 
     def _video(self, frames: list[Image.Image]) -> Item:
         # A checkpoint's video settings may name a size and statistics that the tower was not trained on.
         pixels = self._pixels(frames, crop_to_patches=False)
         text = "\n".join(f"Frame{number}: {self._tagged_span}" for number in range(1, len(frames) + 1))
         tensors = {"pixel_values_videos": pixels.flatten(1), "video_num_frames": torch.tensor([len(frames)])}
-        return Item("video", text, [self._span("video", 1)] * len(frames), tensors)
+        return Item(text, [self._span("video", 1)] * len(frames), tensors)
 
     def _pixels(self, images: list[Image.Image], **options: Any) -> torch.Tensor:
         return self.image_processor(images, return_tensors="pt", **options)["pixel_values"]

@@ -80,7 +80,7 @@ class LlavaOnevisionProcessor(MultimodalProcessor):
             "image_num_tiles": torch.tensor([len(tiles)]),
         }
         length = self._geometry.image_tokens(image.height, image.width, tiled)
-        return Item("image", SPAN, [Span("image", self.image_token, length)], tensors)
+        return Item(SPAN, [Span("image", self.image_token, length)], tensors)
 
     def _video(self, video: Video) -> Item:
         frames = self.video_processor(
@@ -91,4 +91,4 @@ class LlavaOnevisionProcessor(MultimodalProcessor):
         )["pixel_values_videos"][0]
         # With two axes, a pipeline that batches its inputs joins the frames. With more, it keeps only the first.
         tensors = {"pixel_values_videos": frames.flatten(1), "video_num_frames": torch.tensor([len(frames)])}
-        return Item("video", SPAN, [Span("video", self.video_token, self._geometry.video_tokens(len(frames)))], tensors)
+        return Item(SPAN, [Span("video", self.video_token, self._geometry.video_tokens(len(frames)))], tensors)

@@ -226,7 +226,7 @@ class MiniCPMVProcessor(MultimodalProcessor):
             f"{modality}_views": torch.tensor(views),
             f"{modality}_num_views": torch.tensor([len(views)]),
         }
-        return Item(modality, "\n".join(texts), spans, tensors)
+        return Item("\n".join(texts), spans, tensors)
 
     def _tags(self, grid: tuple[int, int] | None) -> str:
         overview = f"<image>{SPAN}</image>"

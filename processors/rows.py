@@ -28,10 +28,14 @@ class Item:
     are joined with other items' along the first axis. They alone decide the item's features.
     """
 
-    modality: str
     text: str
     spans: list[Span]
     tensors: dict[str, torch.Tensor]
+
+    @property
+    def modalities(self) -> set[str]:
+        """Those of its spans, such as video and audio for a video with sound."""
+        return {span.modality for span in self.spans}
 
     def __eq__(self, other: object) -> bool:
         """Whether both give the same features."""
@@ -104,7 +108,7 @@ def batch_rows(
     if with_replies:
         data["assistant_masks"] = [pad(list(map(int, row.in_reply))) for row in rows]
 
-    owned = [Counter(item.modality for item in row.items) for row in rows]
+    owned = [Counter(modality for item in row.items for modality in item.modalities) for row in rows]
     for modality in sorted(set().union(*owned)):
         data[count_name(modality)] = torch.tensor([counts[modality] for counts in owned])
     return BatchFeature(data | join_items([item for row in rows for item in row.items]), tensor_type=return_tensors)

@@ -12,6 +12,7 @@ import av
 import numpy as np
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoProcessor
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -63,7 +64,7 @@ class Checkpoint:
             [user("Just text, and a little longer than the rest.")],
             [user(moving(2, 4), "Watch."), reply("Seen."), user(image(50, 50, 5), "From that?")],
             [user("Compare", image(20, 70, 6), "with", image(100, 40, 7), moving(1, 8), moving(4, 9))],
-            *([user(*content)] for content in self.spec.extra_contents),
+            *([user(*content)] for content in self.spec.extra_contents()),
         ]
 
     def training_rows(self):
@@ -90,6 +91,10 @@ def pattern(name):
 
 def read_json(path):
     return json.loads(Path(path).read_text(encoding="utf-8"))
+
+
+def tensors_in(folder):
+    return {name: value for file in folder.glob("*.safetensors") for name, value in load_file(file).items()}
 
 
 def encode(processor, conversation, **kwargs):

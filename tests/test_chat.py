@@ -33,6 +33,7 @@ def turns(tiny, seed=0):
     yield "Are you sure?"
     yield [image(4, 400, seed + 1), "And this?"]
     yield [video(2, seed), "And now?"] if "video" in tiny.modalities else "And now?"
+    yield from tiny.spec.extra_contents()
     yield "Thanks."
 
 
@@ -41,7 +42,7 @@ def test_interleaved_conversations_equal_fresh_runs(tiny):
     for contents in zip(turns(tiny, 0), turns(tiny, 5), strict=True):
         for chat, content in zip(chats, contents, strict=True):
             send_and_compare(tiny, chat, content)
-    assert [message["role"] for message in chats[0].messages] == ["user", "assistant"] * 5
+    assert [message["role"] for message in chats[0].messages] == ["user", "assistant"] * len(list(turns(tiny)))
 
 
 def test_a_follow_up_runs_neither_the_picture_nor_its_tokens_again(tiny, tmp_path):

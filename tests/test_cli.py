@@ -38,6 +38,13 @@ def test_one_answer(tiny, capsys):
     assert capsys.readouterr().out == replies(tiny.model, tiny.processor, [*parts, "What?"])
 
 
+def test_a_sound_and_a_video_with_its_sound(checkpoints, shared, capsys):
+    omni, sound, clip = checkpoints("qwen2.5-omni"), str(shared / "media/bear-id3.mp3"), str(shared / "media/snd.mp4")
+    assert main(["chat", str(omni.folder), sound, clip, "--prompt", "What?", *SHORT]) == 0
+    parts = [{"type": "audio", "path": sound}, {"type": "video", "path": clip, "use_audio_in_video": True}]
+    assert capsys.readouterr().out == replies(omni.model, omni.processor, [*parts, "What?"])
+
+
 def test_a_conversation_in_which_files_are_added(onevision, capsys, monkeypatch):
     lines = ["What?", "", "/add clip.mp4 'a picture.png'", "And?", "/reset", "/add a picture.png", "So?", "/quit", "No"]
     monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))

@@ -75,7 +75,7 @@ def test_output_is_flat_tensors_and_the_messages_are_untouched(tiny):
     before = copy.deepcopy(chats)
     inputs = tiny.inputs(chats)
     assert {type(value) for value in inputs.values()} == {torch.Tensor}
-    assert chats == before
+    np.testing.assert_equal(chats, before)
     # Data loaders send the processor to their workers.
     torch.testing.assert_close(dict(encode(pickle.loads(pickle.dumps(tiny.processor)), chats)), dict(inputs))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import nn
@@ -91,24 +92,53 @@ class SelfAttention(PackedAttention):
     """`qk_norm` normalises queries and keys over all channels, before they are split into heads."""
 
     def __init__(
-        self, config: PreTrainedConfig, fused_qkv: bool = False, qkv_bias: bool = True, qk_norm: bool = False
+        self,
+        config: PreTrainedConfig,
+        fused_qkv: bool = False,
+        qkv_bias: bool = True,
+        key_bias: bool = True,
+        qk_norm: bool = False,
     ) -> None:
-        super().__init__(config, config.num_attention_heads, config.attention_dropout)
+        super().__init__(config, config.num_attention_heads, getattr(config, "attention_dropout", 0.0))
         width = config.hidden_size
         self.fused_qkv = fused_qkv
         if fused_qkv:
             self.qkv_proj = nn.Linear(width, 3 * width, qkv_bias)
         else:
-            self.q_proj, self.k_proj, self.v_proj = (nn.Linear(width, width, qkv_bias) for _ in range(3))
+            self.q_proj = nn.Linear(width, width, qkv_bias)
+            self.k_proj = nn.Linear(width, width, qkv_bias and key_bias)
+            self.v_proj = nn.Linear(width, width, qkv_bias)
         self.q_norm, self.k_norm = (RMSNorm(width) if qk_norm else nn.Identity() for _ in range(2))
         self.out_proj = nn.Linear(width, width)
 
-    def forward(self, hidden: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, lengths: Sequence[int], angles: torch.Tensor | None = None) -> torch.Tensor:
         if self.fused_qkv:
             query, key, value = self.qkv_proj(hidden).chunk(3, dim=-1)
         else:
             query, key, value = self.q_proj(hidden), self.k_proj(hidden), self.v_proj(hidden)
-        return self.out_proj(self.attend(self.q_norm(query), self.k_norm(key), value, lengths, lengths))
+        query, key = self.q_norm(query), self.k_norm(key)
+        if angles is not None:
+            query, key = _rotate(query, angles), _rotate(key, angles)
+        return self.out_proj(self.attend(query, key, value, lengths, lengths))
+
+
+def _rotate(states: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+    """Turn channel i of each head with channel i + head_size / 2 by `angles` (tokens, head_size / 2), in float32."""
+    first, second = states.float().unflatten(1, (-1, 2, angles.shape[-1])).unbind(2)
+    angles = angles.to(states.device)[:, None]
+    cos, sin = angles.cos(), angles.sin()
+    return torch.stack([first * cos - second * sin, second * cos + first * sin], dim=2).flatten(1).to(states.dtype)
+
+
+class GatedMlp(nn.Module):
+    def __init__(self, width: int, inner_width: int, activation: str) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj = nn.Linear(width, inner_width), nn.Linear(width, inner_width)
+        self.activation = ACT2FN[activation]
+        self.down_proj = nn.Linear(inner_width, width)
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.down_proj(self.activation(self.gate_proj(hidden)) * self.up_proj(hidden))
 
 
 class Mlp(nn.Module):
@@ -147,12 +177,13 @@ class EncoderBlock(GradientCheckpointingLayer):
         )
         self.drop_path = drop_path
 
-    def forward(self, hidden: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
-        """`hidden` is (tokens, width), the segments of `lengths` one after the other."""
+    def forward(self, hidden: torch.Tensor, lengths: Sequence[int], angles: torch.Tensor | None = None) -> torch.Tensor:
+        """`hidden` is (tokens, width), the segments of `lengths` one after the other. `angles` are rotary."""
         outputs = []
         for place, run in chunks(lengths):
             part = hidden[place]
-            part = part + self._scale(self.self_attn(self.layer_norm1(part), run), self.lambda_1, run)
+            attended = self.self_attn(self.layer_norm1(part), run, None if angles is None else angles[place])
+            part = part + self._scale(attended, self.lambda_1, run)
             outputs.append(part + self._scale(self.mlp(self.layer_norm2(part)), self.lambda_2, run))
         return concatenate(outputs)
 
@@ -177,15 +208,15 @@ def vit_blocks(config: PreTrainedConfig, depth: int, fused_qkv: bool = False) ->
     )
 
 
-def run_block(block: nn.Module, hidden: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
+def run_block(block: nn.Module, hidden: torch.Tensor, *layout: Any) -> torch.Tensor:
     """Call `block`, building a graph only from the first trainable parameter on."""
     if not torch.is_grad_enabled() or hidden.requires_grad:
-        return block(hidden, lengths)
+        return block(hidden, *layout)
     if any(parameter.requires_grad for parameter in block.parameters()):
         # Reentrant checkpointing gives parameters no gradient unless an input requires one.
-        return block(hidden.detach().requires_grad_(), lengths)
+        return block(hidden.detach().requires_grad_(), *layout)
     with torch.no_grad():
-        return block(hidden, lengths)
+        return block(hidden, *layout)
 
 
 class Encoder(PreTrainedModel):

@@ -1,13 +1,12 @@
 """Decoding the chosen frames of a video file with PyAV."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from fractions import Fraction
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
 from ...configs.errors import InputError
+from .container import open_stream
 from .sampling import Sampler, Timeline
 
 _USUAL_RATE = 25  # For a file that states neither a rate nor durations.
@@ -20,27 +19,9 @@ def decode_video(file: IO[bytes], sampler: Sampler) -> tuple[np.ndarray, np.ndar
     return _read_frames(file, [stamps[index] for index in chosen]), timeline.times[chosen], timeline.duration
 
 
-@contextmanager
-def _open_stream(file: IO[bytes]) -> Iterator[tuple[Any, Any]]:
-    import av
-
-    file.seek(0)
-    try:
-        # Without a protocol, a playlist cannot make FFmpeg open other files or addresses.
-        with av.open(file, "r", options={"protocol_whitelist": "none"}) as container:
-            cover = av.stream.Disposition.attached_pic
-            streams = [stream for stream in container.streams.video if not stream.disposition & cover]
-            if not streams:
-                raise InputError("the file has no video stream. Pass a file with moving pictures.")
-            best = container.streams.best("video")
-            yield container, best if best in streams else streams[0]
-    except av.FFmpegError as error:
-        raise InputError(f"it cannot be decoded ({error.strerror}). Check that it is a complete video file.") from error
-
-
 def _read_timeline(file: IO[bytes]) -> tuple[list[int], Timeline]:
     """Each frame's timestamp and time, from the packets alone."""
-    with _open_stream(file) as (container, stream):
+    with open_stream(file, "video") as (container, stream):
         packets = [(p.pts, p.duration, p.is_discard) for p in container.demux(stream) if p.size]
         unit, step = stream.time_base, 1 / Fraction(stream.average_rate or stream.guessed_rate or _USUAL_RATE)
         # A QuickTime header lists every packet, so a shortfall means that the file was cut off.
@@ -64,7 +45,7 @@ def _read_frames(file: IO[bytes], stamps: list[int]) -> np.ndarray:
     for slot, stamp in enumerate(stamps):
         slots.setdefault(stamp, []).append(slot)
     frames, size = None, None
-    with _open_stream(file) as (container, stream):
+    with open_stream(file, "video") as (container, stream):
         stream.thread_type = "AUTO"
         for order, frame in enumerate(container.decode(stream)):
             wanted = slots.pop(order if frame.pts is None else frame.pts, None)

@@ -88,4 +88,5 @@ def test_real_config_gives_the_real_tensors(name, shared):
         if line.strip() and not line.startswith("#"):
             tensor, before, shape, after = re.fullmatch(r"(\S+)(.*)\[(.*)\](.*)", line).groups()
             listed[pattern(tensor), tuple(map(int, shape.split(",")))] += int((before + after).strip(" x"))
-    assert official_shapes(REAL_CONFIGS[name] or read_json(folder / "config.json")) == listed
+    config = REAL_CONFIGS[name] or read_json(folder / "config.json")
+    assert official_shapes(config(folder.parent) if callable(config) else config) == listed

@@ -2,22 +2,20 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoProcessor
 
-from ..helpers import encode, read_json
+from ..helpers import encode, read_json, tensors_in
 from .test_01_official_in import GOLDENS
 
-
-def tensors_in(folder):
-    return {name: value for file in folder.glob("*.safetensors") for name, value in load_file(file).items()}
+SPEECH_OUTPUT = ("talker.", "token2wav.")
 
 
 @pytest.mark.parametrize("golden", GOLDENS)
 def test_golden_is_saved_as_it_was(golden, shared, tmp_path):
     source = shared / "goldens" / golden / "checkpoint"
     AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16).save_pretrained(tmp_path)
-    torch.testing.assert_close(tensors_in(tmp_path), tensors_in(source), atol=0, rtol=0)
+    kept = {name: value for name, value in tensors_in(source).items() if not name.startswith(SPEECH_OUTPUT)}
+    torch.testing.assert_close(tensors_in(tmp_path), kept, atol=0, rtol=0)
     assert read_json(tmp_path / "config.json") == read_json(source / "config.json") | {"torch_dtype": "bfloat16"}
 
 

@@ -1,10 +1,12 @@
 """A row of a batch equals its solo run."""
 
 import pytest
+import torch
 
+from polyvlm import InputError
 from polyvlm.modeling.layers import encoder
 
-from ..helpers import GREEDY, assert_close
+from ..helpers import GREEDY, assert_close, user
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -31,6 +33,15 @@ def test_every_item_shows_in_its_own_row_only(tiny):
     part["image"] = part["image"].rotate(180)
     change = (tiny.model(**tiny.inputs(conversations)).logits[:, -1] - before).abs().amax(-1)
     assert (change > 1e-4).nonzero().flatten().tolist() == [2]
+
+
+def test_samples_packed_into_one_row_stay_apart_or_are_refused(tiny):
+    first, second = (tiny.inputs([user(text)]).input_ids for text in ("One sample", "Another"))
+    positions = torch.cat([torch.arange(ids.shape[1]) for ids in (first, second)])[None]
+    packed = {"input_ids": torch.cat([first, second], dim=1), "position_ids": positions}
+    assert_close(tiny.model(**packed).logits[:, first.shape[1] :], tiny.model(second).logits)
+    with pytest.raises(InputError, match="start again"):
+        tiny.model(**packed, attention_mask=torch.ones_like(positions))
 
 
 def test_encoding_in_chunks_changes_nothing(tiny, monkeypatch):

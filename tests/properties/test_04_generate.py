@@ -91,6 +91,19 @@ def test_a_placeholder_that_the_model_writes_is_text(tiny, mode):
         assert tiny.model.generate(**inputs, **GREEDY, **mode, **bias)[0, -5:].tolist() == [placeholder] * 5
 
 
+@torch.no_grad()
+def test_a_decoding_loop_needs_only_the_cache(tiny):
+    """Two conversations take turns, so nothing of one may stay on the model."""
+    batches = [tiny.inputs(tiny.conversations()[place]) for place in (slice(2), slice(-2, None))]
+    expected = [tiny.model.generate(**batch, **GREEDY, **WITH_LOGITS) for batch in batches]
+    caches = [tiny.model(**batch, use_cache=True).cache for batch in batches]
+    for step in range(1, 4):
+        for batch, whole, cache in zip(batches, expected, caches, strict=True):
+            mask = torch.nn.functional.pad(batch.attention_mask, (0, step), value=1)
+            token = whole.sequences[:, mask.shape[1] - 1, None]
+            assert_close(tiny.model(token, attention_mask=mask, cache=cache).logits[:, 0], whole.logits[step])
+
+
 @pytest.mark.parametrize("resend_media", [True, False])
 def test_second_turn_continues_from_a_cache(tiny, resend_media):
     first = tiny.conversations()[0]

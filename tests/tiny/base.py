@@ -17,11 +17,12 @@ class Tiny:
     control_texts: tuple[str, ...]
     # The folder under `goldens/`, if there is one.
     golden: str | None
-    # For each folder under `checkpoints/` that has a `tensors.txt`: the real config, or None if the folder has it.
-    real_configs: dict[str, dict | None] = field(default_factory=dict)
+    # For each folder under `checkpoints/` that has a `tensors.txt`: the real config, a function that reads it
+    # from `checkpoints/`, or None if the folder has it.
+    real_configs: dict[str, dict | Callable | None] = field(default_factory=dict)
     hub_ids: tuple[str, ...] = ()
-    # Contents of user messages that the suite's pictures and videos do not cover, such as sound.
-    extra_contents: tuple[list, ...] = ()
+    # Returns contents of user messages that the suite's pictures and videos do not cover, such as sound.
+    extra_contents: Callable = tuple
 
 
 def sizes(width, inner, layers, heads, **rest):

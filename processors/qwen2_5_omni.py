@@ -1,0 +1,208 @@
+"""Qwen2.5-Omni's processor. Pixels and mel frames come from transformers' Qwen2-VL and Whisper preprocessors."""
+
+import math
+from itertools import groupby
+from os import PathLike
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from transformers import BatchFeature
+
+from ..configs.errors import InputError, located, require_integer
+from ..configs.qwen2_5_omni import Qwen2_5OmniConfig, audio_tokens
+from .base import MultimodalProcessor
+from .marks import SPAN
+from .media.audio import load_audio, load_track
+from .media.image import load_image
+from .media.sampling import Timeline, check_sampling
+from .media.sources import describe
+from .media.video import Video, holds_frames
+from .messages import Media, Message
+from .options import VIDEO_OPTIONS, item_options
+from .qwen2_5_omni_time import frame_pair_times, weave
+from .rows import Item, Span
+
+DEFAULT_FPS = 2.0
+MAX_FRAMES = 128  # From a video file, unless sampling is asked for.
+MAX_VIDEO_TOKENS = 16384  # The frames of such a file are shrunk to fit.
+FRAME_PIXELS = (128 * 28 * 28, 768 * 28 * 28)  # The checkpoints' files hold the limits for pictures only.
+_MAX_ASPECT = 200  # transformers' preprocessors refuse a thinner strip.
+_PIXEL_OPTIONS = ("min_pixels", "max_pixels")
+
+
+class Clip(NamedTuple):
+    video: Video
+    fps: float
+    sound: np.ndarray | None
+
+
+# `AutoProcessor` finds a class by the name in the checkpoint's files.
+class Qwen2_5OmniProcessor(MultimodalProcessor):
+    """Takes pictures, videos and sounds in any order. With `use_audio_in_video`, a video brings its own sound."""
+
+    _config_class = Qwen2_5OmniConfig
+    _media_options = {
+        "image": _PIXEL_OPTIONS,
+        "video": (*_PIXEL_OPTIONS, *VIDEO_OPTIONS, "use_audio_in_video", "audio_track"),
+        "audio": (),
+    }
+
+    def __init__(
+        self,
+        image_processor: Any,
+        video_processor: Any,
+        feature_extractor: Any,
+        tokenizer: Any,
+        chat_template: str | None = None,
+        position_id_per_seconds: int = 25,
+        seconds_per_chunk: float = 2,
+    ) -> None:
+        self.position_id_per_seconds, self.seconds_per_chunk = position_id_per_seconds, seconds_per_chunk
+        super().__init__(image_processor, video_processor, feature_extractor, tokenizer, chat_template=chat_template)
+
+    def __call__(  # type: ignore[override]
+        self, text: Any = None, images: Any = None, videos: Any = None, audio: Any = None, **kwargs: Any
+    ) -> BatchFeature:
+        """As the base class, with the argument order of transformers' class of this name."""
+        return super().__call__(images, text, videos, audio, **kwargs)
+
+    @classmethod
+    def _settings(cls, config: Any, checkpoint: str | PathLike[str], kwargs: dict[str, Any]) -> dict[str, Any]:
+        names = () if config is None else ("position_id_per_seconds", "seconds_per_chunk")
+        return {name: getattr(config, name) for name in names}
+
+    @property
+    def _markers(self) -> dict[str, str]:
+        return {modality: getattr(self.tokenizer, f"{modality}_token") for modality in self._media_options}
+
+    def _option_names(self) -> tuple[str, ...]:
+        return tuple(name for name in super()._option_names() if name != "audio_track")  # It belongs to one video.
+
+    def _parse(self, conversation: Any) -> list[Message]:
+        # The template joins texts with nothing between, so two of them could spell a control token together.
+        def joined(parts: list[Any]) -> list[Any]:
+            runs = groupby(parts, key=lambda part: isinstance(part, str))
+            return [part for is_text, run in runs for part in (["".join(run)] if is_text else run)]
+
+        return [message | {"content": joined(message["content"])} for message in super()._parse(conversation)]
+
+    # Loading.
+
+    def _pick_frames(self, timeline: Timeline, options: dict[str, Any]) -> list[int]:
+        chosen = timeline.every(DEFAULT_FPS)
+        return chosen if len(chosen) <= MAX_FRAMES else timeline.spread(MAX_FRAMES)
+
+    def _load(self, media: Media, options: dict[str, Any]) -> Any:
+        rate = self.feature_extractor.sampling_rate
+        if media.modality != "video":
+            return load_image(media.source) if media.modality == "image" else load_audio(media.source, rate)
+
+        fps = options.get("fps", DEFAULT_FPS)
+        check_sampling(None, fps)
+        if holds_frames(media.source) and getattr(media.source, "times", None) is None:
+            # Here `fps` states the frames' rate, and chooses none.
+            video = super()._load(media, {name: value for name, value in options.items() if name != "fps"})
+            fps *= len(video.frames) / len(getattr(media.source, "frames", media.source))
+        else:
+            video = super()._load(media, options)
+
+        sound = None
+        if options.get("use_audio_in_video") and "audio_track" in options:
+            sound = load_audio(options["audio_track"], rate)
+        elif options.get("use_audio_in_video") and not holds_frames(media.source):
+            sound = load_track(media.source, rate)
+        return Clip(video, fps, sound)
+
+    # Expansion.
+
+    def _expand(self, parts: list[str | Media], options: dict[str, Any]) -> list[str | Item]:
+        def prepare(media: Media) -> Item:
+            with located(f"{media.modality} {describe(media.source)}"):
+                if media.modality == "audio":
+                    tensors, length = self._sound(media.loaded)
+                    return Item(SPAN, [self._span("audio", length)], tensors)
+                make = self._image if media.modality == "image" else self._video
+                return make(media, item_options(options, media.options))
+
+        return [part if isinstance(part, str) else prepare(part) for part in parts]
+
+    def _span(self, modality: str, length: int) -> Span:
+        return Span(modality, self._markers[modality], length)
+
+    def _image(self, media: Media, options: dict[str, Any]) -> Item:
+        images = self.image_processor
+        size = _pixel_limits(options, images.size["shortest_edge"], images.size["longest_edge"])
+        tensors = dict(images([_widen(media.loaded)], size=size, return_tensors="pt"))
+        length = int(tensors["image_grid_thw"].prod()) // images.merge_size**2
+        return Item(SPAN, [self._span("image", length)], tensors)
+
+    def _video(self, media: Media, options: dict[str, Any]) -> Item:
+        clip, videos = media.loaded, self.video_processor
+        times = frame_pair_times(clip.video, clip.fps, videos.temporal_patch_size, self.position_id_per_seconds)
+        least, most = FRAME_PIXELS
+        if not holds_frames(media.source) and not options.keys() & set(VIDEO_OPTIONS):
+            most = min(most, MAX_VIDEO_TOKENS // len(times) * (videos.patch_size * videos.merge_size) ** 2)
+        frames = torch.from_numpy(np.stack([np.asarray(_widen(Image.fromarray(frame))) for frame in clip.video.frames]))
+        pixels = videos(
+            [frames.permute(0, 3, 1, 2)],
+            size=_pixel_limits(options, least, most),
+            input_data_format="channels_first",
+            do_sample_frames=False,
+            return_tensors="pt",
+        )
+        # Whole numbers, because `.to(dtype)` would round transformers' `video_second_per_grid`.
+        tensors = {name: pixels[name] for name in ("pixel_values_videos", "video_grid_thw")} | {
+            "video_patch_times": times
+        }
+        per_patch = int(pixels["video_grid_thw"][0, 1:].prod()) // videos.merge_size**2
+        if clip.sound is None:
+            return Item(SPAN, [self._span("video", len(times) * per_patch)], tensors)
+
+        sound, length = self._sound(clip.sound)
+        runs = weave(times, per_patch, length, int(self.position_id_per_seconds * self.seconds_per_chunk))
+        text = self.tokenizer.audio_bos_token + SPAN * len(runs) + self.tokenizer.audio_eos_token
+        return Item(text, [self._span(*run) for run in runs], tensors | sound)
+
+    def _sound(self, samples: np.ndarray) -> tuple[dict[str, torch.Tensor], int]:
+        """The model inputs for a sound, and its number of tokens."""
+        mel = self.feature_extractor
+        frames = math.ceil(len(samples) / mel.hop_length)
+        length, seconds = audio_tokens(frames), len(samples) / mel.sampling_rate
+        if length == 0:
+            shortest = 2000 * mel.hop_length // mel.sampling_rate
+            raise InputError(
+                f"its sound lasts {1000 * seconds:.0f} ms and gives no token. Pass more than {shortest} ms."
+            )
+        if length > (limit := self.tokenizer.model_max_length):
+            raise InputError(
+                f"its sound lasts {seconds:.0f} s, and the model's {limit} tokens hold "
+                f"{seconds * limit / length:.0f} s. Split it into shorter parts."
+            )
+        # The model was trained on clips followed by minutes of zeros. Past these few, no frame sees the clip.
+        padded = np.pad(samples, (0, frames * mel.hop_length - len(samples) + 2 * mel.n_fft))
+        features = mel(padded, sampling_rate=mel.sampling_rate, max_length=len(padded), return_tensors="pt")
+        tensors = {
+            "input_features": features["input_features"][0].T[:frames],
+            "audio_num_frames": torch.tensor([frames]),
+        }
+        return tensors, length
+
+
+def _pixel_limits(options: dict[str, Any], least: int, most: int) -> dict[str, int]:
+    for name in options.keys() & set(_PIXEL_OPTIONS):
+        require_integer(name, options[name])
+    most = options.get("max_pixels", max(most, options.get("min_pixels", 0)))
+    # Enlarging rounds up, so a lower limit equal to `most` would overshoot it.
+    least = options.get("min_pixels", least if least <= most else -(-most // 2))
+    if least > most:
+        raise InputError("`min_pixels` is more than `max_pixels`. Lower the one or raise the other.")
+    return {"shortest_edge": least, "longest_edge": most}
+
+
+def _widen(image: Image.Image) -> Image.Image:
+    shortest = math.ceil(max(image.size) / _MAX_ASPECT)
+    if min(image.size) >= shortest:
+        return image
+    return image.resize((max(image.width, shortest), max(image.height, shortest)), Image.Resampling.BICUBIC)
