@@ -69,6 +69,8 @@ class Qwen2_5OmniConfig(Qwen2_5OmniThinkerConfig):
     def to_dict(self) -> dict[str, Any]:
         values = super().to_dict()
         thinker = deepcopy(values.pop("_other_thinker_keys")) | {name: values.pop(name) for name in _THINKER_FIELDS}
+        if values.get("dtype"):  # transformers' thinker loads in the dtype of this section.
+            thinker |= dict.fromkeys(thinker.keys() & {"dtype", "torch_dtype"}, values["dtype"])
         return values | {"thinker_config": thinker}
 
 

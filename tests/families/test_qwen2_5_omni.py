@@ -157,6 +157,15 @@ def test_checkpoints_of_the_thinker_alone(names, ours, stock, folder, tmp_path):
     assert_close(reloaded.state_dict(), stock[0].state_dict(), 0)
 
 
+def test_transformers_reads_what_was_saved(ours, stock, tmp_path):
+    for part in ours:
+        part.save_pretrained(tmp_path)
+    model, processor = (type(part).from_pretrained(tmp_path) for part in stock)
+    parts = [sound(0.7), image(90, 60)]
+    expected = ours[0](**encode(ours[1], [user(*parts, "What?")])).logits
+    assert_close(model(**stock_inputs(processor, parts, 2)).logits, expected)
+
+
 def test_only_the_sound_changes_and_so_do_the_logits(omni):
     tracks = [video(4) | SMALL | {"audio_track": samples(2, seed)} for seed in (1, 2)]
     first, second = (omni.inputs([user(part)], use_audio_in_video=True) for part in tracks)
