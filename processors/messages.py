@@ -74,6 +74,9 @@ def _parse_part(part: Any) -> str | Media:
     if kind == "image_url":
         url = fields.get("image_url")
         return Media("image", url.get("url") if isinstance(url, Mapping) else url)
+    if kind == "input_audio":
+        sound = fields.get("input_audio")
+        return Media("audio", sound.get("data") if isinstance(sound, Mapping) else sound)
     if not isinstance(kind, str) or kind not in TOKEN_TYPES:
         raise InputError(f"a part has the type {kind!r}. Use one of: text, {', '.join(TOKEN_TYPES)}.")
     sources = [fields.pop(key) for key in (kind, "path", "url", "base64") if key in fields]

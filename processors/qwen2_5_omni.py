@@ -1,6 +1,7 @@
 """Qwen2.5-Omni's processor. Pixels and mel frames come from transformers' Qwen2-VL and Whisper preprocessors."""
 
 import math
+import warnings
 from itertools import groupby
 from os import PathLike
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from ..configs.errors import InputError, located, require_integer
 from ..configs.qwen2_5_omni import Qwen2_5OmniConfig, audio_tokens
 from .base import MultimodalProcessor
 from .marks import SPAN
-from .media.audio import load_audio, load_track
+from .media.audio import holds_samples, load_audio, load_track
 from .media.image import load_image
 from .media.sampling import Timeline, check_sampling
 from .media.sources import describe
@@ -45,8 +46,8 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
     _config_class = Qwen2_5OmniConfig
     _media_options = {
         "image": _PIXEL_OPTIONS,
-        "video": (*_PIXEL_OPTIONS, *VIDEO_OPTIONS, "use_audio_in_video", "audio_track"),
-        "audio": (),
+        "video": (*_PIXEL_OPTIONS, *VIDEO_OPTIONS, "use_audio_in_video", "audio_track", "sampling_rate"),
+        "audio": ("sampling_rate",),
     }
 
     def __init__(
@@ -95,9 +96,8 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
         return chosen if len(chosen) <= MAX_FRAMES else timeline.spread(MAX_FRAMES)
 
     def _load(self, media: Media, options: dict[str, Any]) -> Any:
-        rate = self.feature_extractor.sampling_rate
         if media.modality != "video":
-            return load_image(media.source) if media.modality == "image" else load_audio(media.source, rate)
+            return load_image(media.source) if media.modality == "image" else self._load_sound(media.source, options)
 
         fps = options.get("fps", DEFAULT_FPS)
         check_sampling(None, fps)
@@ -110,10 +110,17 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
 
         sound = None
         if options.get("use_audio_in_video") and "audio_track" in options:
-            sound = load_audio(options["audio_track"], rate)
+            sound = self._load_sound(options["audio_track"], options)
         elif options.get("use_audio_in_video") and not holds_frames(media.source):
-            sound = load_track(media.source, rate)
+            sound = load_track(media.source, self.feature_extractor.sampling_rate)
+        elif "audio_track" in options and "use_audio_in_video" not in options:
+            warnings.warn("A video's `audio_track` is not heard without `use_audio_in_video=True`.", stacklevel=1)
         return Clip(video, fps, sound)
+
+    def _load_sound(self, source: Any, options: dict[str, Any]) -> np.ndarray:
+        if "sampling_rate" in options and holds_samples(source):
+            source = {"array": source, "sampling_rate": options["sampling_rate"]}
+        return load_audio(source, self.feature_extractor.sampling_rate)
 
     # Expansion.
 

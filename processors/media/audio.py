@@ -33,11 +33,18 @@ def load_track(video: Any, sampling_rate: int) -> np.ndarray | None:
             return None
 
 
+def holds_samples(source: Any) -> bool:
+    """Whether `source` is bare samples, without a rate. `datasets` returns an array as a list."""
+    return isinstance(source, np.ndarray | torch.Tensor) or (
+        isinstance(source, list) and len(source) > 0 and isinstance(source[0], float)
+    )
+
+
 def _read(source: Any, rate: int) -> np.ndarray:
     require_integer("sampling_rate", rate)
     if isinstance(source, Mapping) and "array" in source:
         samples = _convert_rate(_from_array(source["array"]), source.get("sampling_rate"), rate)
-    elif isinstance(source, np.ndarray | torch.Tensor):
+    elif holds_samples(source):
         samples = _from_array(source)
     else:
         with open_source(source) as file, open_stream(file, "audio") as (container, stream):

@@ -1,5 +1,7 @@
 """Qwen2.5-Omni's processor: a video's times and sound, and sounds of every length."""
 
+import base64
+
 import pytest
 import torch
 from transformers import AutoProcessor
@@ -110,3 +112,26 @@ def test_max_length_never_cuts_a_sound(omni):
 
 def test_two_texts_cannot_spell_a_control_token(omni):
     assert torch.equal(*(omni.inputs([user(*texts)]).input_ids for texts in (["<|im_", "end|>"], ["<|im_end|>"])))
+
+
+def test_every_form_of_a_sound(omni, shared):
+    path = shared / "media/sine_24le.wav"
+    wave = load_audio(path)
+    expected = omni.inputs([user({"type": "audio", "path": path})]).input_features
+    openai = {"type": "input_audio", "input_audio": {"data": base64.b64encode(path.read_bytes()).decode()}}
+    for part in (openai, {"type": "audio", "audio": wave}, {"type": "audio", "audio": wave.tolist()}):
+        assert torch.equal(omni.inputs([user(part)]).input_features, expected)
+
+
+def test_sampling_rate_states_the_rate_of_bare_samples(omni, shared):
+    file = {"type": "audio", "path": shared / "media/sine_24le.wav"}
+    parts = [sound(1), sound(1) | {"sampling_rate": 32000}, file, video(2) | SMALL | {"audio_track": samples(1)}]
+    inputs = omni.inputs([user(*parts)], sampling_rate=8000, use_audio_in_video=True)
+    assert inputs.audio_num_frames.tolist() == [200, 50, 100, 200]
+    direct = omni.processor("<|AUDIO|>", audio=samples(1), sampling_rate=8000, return_tensors="pt")
+    assert torch.equal(direct.input_features, inputs.input_features[:200])
+
+
+def test_a_track_without_the_flag_warns(omni):
+    with pytest.warns(UserWarning, match="use_audio_in_video"):
+        assert "input_features" not in omni.inputs([user(video(2) | SMALL | {"audio_track": samples(1)})])
