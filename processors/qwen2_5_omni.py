@@ -31,6 +31,7 @@ MAX_VIDEO_TOKENS = 16384  # The frames of such a file are shrunk to fit.
 FRAME_PIXELS = (128 * 28 * 28, 768 * 28 * 28)  # The checkpoints' files hold the limits for pictures only.
 _MAX_ASPECT = 200  # transformers' preprocessors refuse a thinner strip.
 _PIXEL_OPTIONS = ("min_pixels", "max_pixels")
+_SOUND_FLAGS = ("use_audio_in_video", "load_audio_from_video")  # The authors' name, and transformers'.
 
 
 class Clip(NamedTuple):
@@ -46,7 +47,7 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
     _config_class = Qwen2_5OmniConfig
     _media_options = {
         "image": _PIXEL_OPTIONS,
-        "video": (*_PIXEL_OPTIONS, *VIDEO_OPTIONS, "use_audio_in_video", "audio_track", "sampling_rate"),
+        "video": (*_PIXEL_OPTIONS, *VIDEO_OPTIONS, *_SOUND_FLAGS, "audio_track", "sampling_rate"),
         "audio": ("sampling_rate",),
     }
 
@@ -108,12 +109,12 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
         else:
             video = super()._load(media, options)
 
-        sound = None
-        if options.get("use_audio_in_video") and "audio_track" in options:
+        sound, heard = None, next((options[name] for name in _SOUND_FLAGS if name in options), None)
+        if heard and "audio_track" in options:
             sound = self._load_sound(options["audio_track"], options)
-        elif options.get("use_audio_in_video") and not holds_frames(media.source):
+        elif heard and not holds_frames(media.source):
             sound = load_track(media.source, self.feature_extractor.sampling_rate)
-        elif "audio_track" in options and "use_audio_in_video" not in options:
+        elif heard is None and "audio_track" in options:
             warnings.warn("A video's `audio_track` is not heard without `use_audio_in_video=True`.", stacklevel=1)
         return Clip(video, fps, sound)
 

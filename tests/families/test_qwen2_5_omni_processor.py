@@ -30,6 +30,8 @@ def test_the_flag_is_said_once_and_the_sound_comes_from_the_file(omni, shared):
     alone = omni.inputs([user({"type": "audio", "audio": load_audio(path)})])
     assert torch.equal(inputs.input_features, alone.input_features)
     assert "input_features" not in omni.inputs(clip(path))
+    assert "input_features" not in omni.inputs(clip(path, use_audio_in_video=False), use_audio_in_video=True)
+    assert_close(dict(omni.inputs(clip(path), load_audio_from_video=True)), dict(inputs), 0)
     assert omni.model(**inputs).logits.isfinite().all()
 
     text = omni.processor.apply_chat_template(clip(path), add_generation_prompt=True)
