@@ -14,7 +14,7 @@ from ..configs.minicpm_v import NO_TIME, PLACEHOLDER, MiniCPMOConfig, MiniCPMVCo
 from .base import MultimodalProcessor
 from .marks import SPAN
 from .media.sampling import Timeline
-from .media.video import Video, holds_frames
+from .media.video import Video, count_frames, holds_frames
 from .messages import Media, Message
 from .minicpm_v_slicing import SETTINGS, MiniCPMVImageProcessor
 from .minicpm_v_video import check_temporal_ids, frames_for_groups, one_per_second, temporal_groups
@@ -245,7 +245,7 @@ class MiniCPMOProcessor(MiniCPMVProcessor):
 
 
 def _frame_markers(source: Any) -> str:
-    return "\n".join([IMAGE_MARKER] * len(source.frames if isinstance(source, Video) else source))
+    return "\n".join([IMAGE_MARKER] * count_frames(source))
 
 
 def _is_per_row(ids: Any) -> bool:

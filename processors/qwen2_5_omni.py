@@ -16,10 +16,9 @@ from ..configs.qwen2_5_omni import Qwen2_5OmniConfig, audio_tokens
 from .base import MultimodalProcessor
 from .marks import SPAN
 from .media.audio import holds_samples, load_audio, load_track
-from .media.image import load_image
 from .media.sampling import Timeline, check_sampling
 from .media.sources import describe
-from .media.video import Video, holds_frames
+from .media.video import Video, count_frames, holds_frames
 from .messages import Media, Message
 from .options import VIDEO_OPTIONS, item_options
 from .qwen2_5_omni_time import frame_pair_times, weave
@@ -97,15 +96,17 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
         return chosen if len(chosen) <= MAX_FRAMES else timeline.spread(MAX_FRAMES)
 
     def _load(self, media: Media, options: dict[str, Any]) -> Any:
-        if media.modality != "video":
-            return load_image(media.source) if media.modality == "image" else self._load_sound(media.source, options)
+        if media.modality == "image":
+            return super()._load(media, options)
+        if media.modality == "audio":
+            return self._load_sound(media.source, options)
 
         fps = options.get("fps", DEFAULT_FPS)
         check_sampling(None, fps)
         if holds_frames(media.source) and getattr(media.source, "times", None) is None:
             # Here `fps` states the frames' rate, and chooses none.
             video = super()._load(media, {name: value for name, value in options.items() if name != "fps"})
-            fps *= len(video.frames) / len(getattr(media.source, "frames", media.source))
+            fps *= len(video.frames) / count_frames(media.source)
         else:
             video = super()._load(media, options)
 
@@ -152,9 +153,11 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
         least, most = FRAME_PIXELS
         if not holds_frames(media.source) and not options.keys() & set(VIDEO_OPTIONS):
             most = min(most, MAX_VIDEO_TOKENS // len(times) * (videos.patch_size * videos.merge_size) ** 2)
-        frames = torch.from_numpy(np.stack([np.asarray(_widen(Image.fromarray(frame))) for frame in clip.video.frames]))
+        frames = np.require(clip.video.frames, requirements=("C", "W"))
+        if _too_thin(frames.shape[1:3]):
+            frames = np.stack([np.asarray(_widen(Image.fromarray(frame))) for frame in frames])
         pixels = videos(
-            [frames.permute(0, 3, 1, 2)],
+            [torch.from_numpy(frames).permute(0, 3, 1, 2)],
             size=_pixel_limits(options, least, most),
             input_data_format="channels_first",
             do_sample_frames=False,
@@ -209,8 +212,12 @@ def _pixel_limits(options: dict[str, Any], least: int, most: int) -> dict[str, i
     return {"shortest_edge": least, "longest_edge": most}
 
 
+def _too_thin(sides: tuple[int, ...]) -> bool:
+    return max(sides) > _MAX_ASPECT * min(sides)
+
+
 def _widen(image: Image.Image) -> Image.Image:
-    shortest = math.ceil(max(image.size) / _MAX_ASPECT)
-    if min(image.size) >= shortest:
+    if not _too_thin(image.size):
         return image
+    shortest = math.ceil(max(image.size) / _MAX_ASPECT)
     return image.resize((max(image.width, shortest), max(image.height, shortest)), Image.Resampling.BICUBIC)

@@ -30,6 +30,11 @@ def holds_frames(source: Any) -> bool:
     return isinstance(source, Video | list | tuple | np.ndarray | torch.Tensor)
 
 
+def count_frames(source: Any) -> int:
+    """The length of a `source` that `holds_frames`."""
+    return len(source.frames if isinstance(source, Video) else source)
+
+
 def load_video(source: Any, num_frames: int | None = None, fps: float | None = None) -> Video:
     """Read a video: `num_frames` frames spread over its duration, `fps` frames a second, or else every frame.
 

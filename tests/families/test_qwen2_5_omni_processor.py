@@ -9,7 +9,7 @@ from transformers import AutoProcessor
 from polyvlm import InputError, load_audio, load_video
 from polyvlm.processors import qwen2_5_omni
 
-from ..helpers import assert_close, encode, user, video, write_video
+from ..helpers import assert_close, encode, picture, user, video, write_video
 from ..tiny.qwen2_5_omni import samples, sound
 
 SMALL = {"max_pixels": 56 * 56}
@@ -69,6 +69,12 @@ def test_a_variable_frame_rate_keeps_its_times(omni, shared):
 def test_a_list_of_frames_takes_its_rate_from_fps(omni):
     assert omni.inputs([user(video(6) | SMALL)]).video_patch_times.tolist() == [0, 25, 50]
     assert omni.inputs([user(video(6) | SMALL)], fps=5).video_patch_times.tolist() == [0, 10, 20]
+
+
+@pytest.mark.parametrize("size", [(400, 2), (401, 2), (1, 300)])
+def test_a_video_may_be_a_thin_strip(omni, size):
+    inputs = omni.inputs([user({"type": "video", "video": [picture(*size)] * 2} | SMALL)])
+    assert omni.model(**inputs).logits.isfinite().all()
 
 
 def test_a_long_file_stays_within_the_budget_and_keeps_its_length(omni, tmp_path, monkeypatch):
