@@ -10,6 +10,7 @@ from transformers import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from .configs.errors import InputError
+from .modeling.adapters import unwrap
 from .modeling.backbone import MAIN_INPUTS
 from .modeling.spans import features_of
 from .modeling.streaming import reply_text, stream_reply
@@ -115,7 +116,7 @@ class Chat:
     def _encode(self, prompt: Row, start: int) -> list[dict[str, torch.Tensor]]:
         """The features of the prompt's items from `start` on."""
         items = prompt.items[start:]
-        model = self._model.get_base_model() if hasattr(self._model, "get_base_model") else self._model
+        model = unwrap(self._model)
         media = {name: tensor.to(model.device) for name, tensor in join_items(items).items()}
         features = features_of(model.base_model.encode_media(media))
         return [{modality: features[modality].pop(0) for modality in item.modalities} for item in items]

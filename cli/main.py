@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 from transformers.utils import logging
 
+from .._chat import DEFAULT_MAX_NEW_TOKENS
 from .chat import run_chat
 from .demo import DEFAULT_STEPS, HELD_OUT_DIGITS, run_demo
 from .faults import report
@@ -28,7 +29,7 @@ def chat(
     files: Annotated[list[str] | None, typer.Argument(metavar="[FILE]...", help="Pictures, videos and sounds.")] = None,
     prompt: Annotated[str | None, typer.Option(help="Answer this and exit.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 1024,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = DEFAULT_MAX_NEW_TOKENS,
     temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy. Default: the checkpoint's.")] = None,
     dtype: Annotated[Precision, typer.Option(help="'auto' is the checkpoint's.")] = Precision.auto,
 ) -> None:

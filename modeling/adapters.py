@@ -56,6 +56,11 @@ class AdapterMixin:
         return report
 
 
+def unwrap(model: Any) -> Any:
+    """The model inside a `PeftModel`, or `model` itself."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def refuse_unmatched_adapter_keys(model: nn.Module, report: Any) -> None:
     """A `load_state_dict` hook. PEFT only warns about such keys, and goes on with part of the adapter."""
     _refuse(key for key in report.unexpected_keys if _LORA_KEY.match(key))

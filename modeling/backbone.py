@@ -11,7 +11,7 @@ from transformers.utils import can_return_tuple
 
 from ..configs.base import TOKEN_TYPES, count_name
 from ..configs.errors import InputError
-from .base import MultimodalPreTrainedModel
+from .base import MultimodalPreTrainedModel, is_padding_mask
 from .layers.encoder import Encoder
 from .packing import is_packed
 from .spans import check_rows, features_of, merge
@@ -66,7 +66,7 @@ class MultimodalModel(MultimodalPreTrainedModel):
         self, token_types: torch.Tensor, attention_mask: Any, media: Mapping[str, Any], cache: Cache | None
     ) -> torch.Tensor | None:
         """Positions for tokens that follow those in `cache` and end where `attention_mask` ends. Padding takes none."""
-        if not isinstance(attention_mask, torch.Tensor) or attention_mask.ndim != 2:
+        if not is_padding_mask(attention_mask):
             return None
         return (attention_mask.long().cumsum(-1) - 1).clamp(min=0)[:, -token_types.shape[1] :]
 

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import torch
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
@@ -29,6 +30,11 @@ class MultimodalPreTrainedModel(PreTrainedModel):
         renamings = [WeightRenaming(on_disk, in_memory) for on_disk, in_memory in cls.checkpoint_names]
         if renamings:
             register_checkpoint_conversion_mapping(cls.__name__, renamings, overwrite=True)
+
+
+def is_padding_mask(mask: Any) -> bool:
+    """Whether `mask` is (batch, length), and not absent or already made for the attention layers."""
+    return isinstance(mask, torch.Tensor) and mask.ndim == 2
 
 
 def with_keywords(forward: Callable[..., Any], names: list[str]) -> Callable[..., Any]:

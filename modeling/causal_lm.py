@@ -14,7 +14,7 @@ from transformers.utils import can_return_tuple
 from ..configs.errors import InputError
 from .adapters import AdapterMixin, refuse_unmatched_adapter_keys
 from .backbone import MultimodalModel
-from .base import MultimodalPreTrainedModel, with_keywords
+from .base import MultimodalPreTrainedModel, is_padding_mask, with_keywords
 from .generation import MultimodalGenerationMixin
 
 IGNORE = -100
@@ -142,7 +142,7 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
         """The load-balancing loss of a decoder with experts, over the tokens that are not padding."""
         if hidden.requires_grad and self.is_activation_checkpointing and not router_logits[-1].requires_grad:
             raise InputError("reentrant checkpointing gives the routers' loss no gradient. Pass `use_reentrant=False`.")
-        real = mask[:, -hidden.shape[1] :] if isinstance(mask, torch.Tensor) and mask.ndim == 2 else None
+        real = mask[:, -hidden.shape[1] :] if is_padding_mask(mask) else None
         chosen = self.config.get_text_config().num_experts_per_tok
         return load_balancing_loss_func(tuple(router_logits), router_logits[0].shape[-1], chosen, real)
 

@@ -9,6 +9,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from ..configs.base import TOKEN_TYPES
 from ..configs.errors import InputError
 from ..configs.files import read_token_ids
+from .base import is_padding_mask
 from .spans import Features, check_rows, features_of, merge
 
 
@@ -135,8 +136,8 @@ def _without_cached(token_types: torch.Tensor, features: Features, cached: int) 
 
 def _move_padding_left(kwargs: dict[str, Any]) -> bool:
     """Make every row end in the last column, from which `generate` continues. Says whether anything moved."""
-    mask = kwargs.get("attention_mask")
-    if not isinstance(mask, torch.Tensor) or mask.ndim != 2 or mask[:, -1].all():
+    mask: Any = kwargs.get("attention_mask")
+    if not is_padding_mask(mask) or mask[:, -1].all():
         return False
     if kwargs.get("position_ids") is not None or (kwargs.get("cache") is not None and kwargs["cache"].get_seq_length()):
         raise InputError(

@@ -6,11 +6,12 @@ import torch
 from transformers import Cache
 
 from ..configs.errors import InputError
+from .base import is_padding_mask
 
 
 def is_packed(position_ids: torch.Tensor, attention_mask: Any, cache: Cache | None) -> bool:
     """Whether the decoder must keep samples apart. Where it would let them see each other, this raises instead."""
-    if attention_mask is not None and getattr(attention_mask, "ndim", None) != 2:
+    if attention_mask is not None and not is_padding_mask(attention_mask):
         return False  # The caller's own mask decides who sees whom.
     starts = (position_ids.amax(0) if position_ids.ndim == 3 else position_ids) == 0
     if attention_mask is not None:

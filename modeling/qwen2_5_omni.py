@@ -12,6 +12,7 @@ from ..configs.base import TOKEN_TYPES
 from ..configs.errors import InputError
 from ..configs.qwen2_5_omni import Qwen2_5OmniConfig, Qwen2_5OmniThinkerConfig, audio_tokens, patch_times
 from .backbone import MultimodalModel
+from .base import is_padding_mask
 from .causal_lm import MultimodalForCausalLM
 from .qwen2_5_omni_positions import OmniDecoder, grid_positions, next_positions, row_positions
 from .qwen2_5_omni_towers import OmniAudioTower, OmniVisionTower
@@ -126,7 +127,7 @@ class OmniThinkerModel(MultimodalModel):
         rows, length = token_types.shape
         cached = 0 if cache is None else int(cache.get_seq_length())
         real = torch.ones(rows, cached + length, dtype=torch.bool)
-        if isinstance(attention_mask, torch.Tensor) and attention_mask.ndim == 2:
+        if is_padding_mask(attention_mask):
             real = attention_mask.bool().cpu()
         starts = None if cache is None else next_positions(cache, rows)
         starts = real[:, :-length].sum(-1) if starts is None else starts.cpu()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from ..configs.errors import InputError
+from ..modeling.adapters import unwrap
 from ..modeling.backbone import MultimodalModel
 from ..modeling.causal_lm import MultimodalForCausalLM
 
@@ -23,7 +24,7 @@ def lora_config(model: Any, parts: str | Sequence[str] = ("language",), **kwargs
     """
     from peft import LoraConfig
 
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    model = unwrap(model)
     if not isinstance(model, MultimodalForCausalLM | MultimodalModel):
         raise InputError(f"a {type(model).__name__} is not one of polyvlm's models. Import polyvlm before loading it.")
     if kwargs.keys() & {"target_modules", "target_parameters"}:
