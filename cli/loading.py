@@ -1,34 +1,77 @@
 """Loading the MODEL argument of a command: a hub id, a folder or an adapter."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM, AutoProcessor
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoProcessor, BitsAndBytesConfig
 
 from .._registry import FAMILIES
 from ..configs.errors import InputError
 from ..configs.files import read_json
 
 
+class Precision(StrEnum):
+    auto = "auto"
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+class Quantization(StrEnum):
+    four_bit = "4bit"
+    eight_bit = "8bit"
+
+
+def base_of(name: str) -> str | None:
+    """The model that the adapter `name` was trained on, or None if `name` is no adapter."""
+    if read_json(name, "config.json", {}):
+        return None
+    return read_json(name, "adapter_config.json", {}).get("base_model_name_or_path")
+
+
 def load_processor(name: str) -> Any:
     """The processor of `name`, which also shows cheaply that `name` is a model of ours."""
-    if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).exists()):
+    if _is_missing_folder(name):
         raise InputError(f"there is no folder {name!r}. Pass a model's folder, an adapter's folder or a hub id.")
-    checkpoint = name
-    config = read_json(name, "config.json", {})
-    if not config and (base := read_json(name, "adapter_config.json", {}).get("base_model_name_or_path")):
-        config = read_json(base, "config.json", {})
-        checkpoint = name if read_json(name, "processor_config.json", {}) else base
+    base = base_of(name)
+    if base and _is_missing_folder(base):
+        raise InputError(
+            f"{name!r} is an adapter for {base!r}, and there is no such folder. Correct `base_model_name_or_path` in "
+            "its adapter_config.json."
+        )
+    config = read_json(base or name, "config.json", {})
     if not config:
         raise InputError(f"{name!r} has no config.json, and is no adapter that names a base model. Check the name.")
     supported = [family.model.config_class.model_type for family in FAMILIES]
     if config.get("model_type") not in supported:
         raise InputError(f"{name!r} is a model of type {config.get('model_type')}. Use one of: {', '.join(supported)}.")
-    return AutoProcessor.from_pretrained(checkpoint)
+    return AutoProcessor.from_pretrained(name if not base or read_json(name, "processor_config.json", {}) else base)
 
 
-def load_model(name: str, dtype: str) -> Any:
-    model, report = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map="auto", output_loading_info=True)
+def load_model(name: str, dtype: str, quantize: Quantization | None = None, device_map: Any = "auto") -> Any:
+    options = {"quantization_config": _quantization_config(name, dtype, quantize)} if quantize else {}
+    model, report = AutoModelForCausalLM.from_pretrained(
+        name, dtype=str(dtype), device_map=device_map, output_loading_info=True, **options
+    )
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name!r} lacks {len(missing)} weights, such as `{missing[0]}`. Get a complete copy.")
     return model
+
+
+def _quantization_config(name: str, dtype: str, quantize: Quantization) -> BitsAndBytesConfig:
+    if quantize == Quantization.eight_bit:
+        return BitsAndBytesConfig(load_in_8bit=True)
+    stated = AutoConfig.from_pretrained(base_of(name) or name).dtype if dtype == Precision.auto else str(dtype)
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=stated or torch.float32,
+    )
+
+
+def _is_missing_folder(name: str) -> bool:
+    """Whether `name` is no folder and cannot be a hub id."""
+    return not Path(name).is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).exists())
