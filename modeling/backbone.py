@@ -13,7 +13,8 @@ from ..configs.base import TOKEN_TYPES, count_name
 from ..configs.errors import InputError
 from .base import MultimodalPreTrainedModel, is_padding_mask
 from .layers.encoder import Encoder
-from .packing import is_packed
+from .packing import is_packed, packed_options, sample_lengths, unpack
+from .parallel import has_peers, is_sharded, link, reentrant_parameters
 from .spans import check_rows, features_of, merge
 
 # The input that carries each modality's content, in every family.
@@ -24,7 +25,7 @@ class MultimodalModel(MultimodalPreTrainedModel):
     """A family's decoder, encoders and connector.
 
     A family builds these modules and writes `get_<modality>_features`, whose `pooler_output` is one (tokens, width)
-    tensor per item. It may override `find_spans`, `get_position_ids`, `embed` and `decode`.
+    tensor per item, and `blank_inputs`. It may override `find_spans`, `get_position_ids`, `embed` and `decode`.
     """
 
     # Per modality, the inputs of `get_<modality>_features` besides the main one.
@@ -42,6 +43,10 @@ class MultimodalModel(MultimodalPreTrainedModel):
     @property
     def stop_tokens(self) -> tuple[str, ...]:
         """The tokens that end a turn."""
+        raise NotImplementedError
+
+    def blank_inputs(self, modality: str) -> dict[str, torch.Tensor]:
+        """The keywords of `get_<modality>_features` for one small item that runs the same modules as any other."""
         raise NotImplementedError
 
     def tokens_to_look_up(self) -> tuple[str, ...]:
@@ -133,18 +138,28 @@ class MultimodalModel(MultimodalPreTrainedModel):
         self, media: Mapping[str, Any], precomputed: Mapping[str, Any] | None = None
     ) -> dict[str, BaseModelOutputWithPooling]:
         """Each modality's encoder output: the precomputed one, or that for its inputs in `media`."""
+        return self._run_encoders(media, precomputed, is_sharded(self))[0]
+
+    def _run_encoders(
+        self, media: Mapping[str, Any], precomputed: Mapping[str, Any] | None, run_all: bool
+    ) -> tuple[dict[str, BaseModelOutputWithPooling], list[torch.Tensor]]:
+        """`encode_media`, and with `run_all` the features of a blank item for each modality that `media` lacks."""
+        blanks = []
         outputs = {modality: output for modality, output in (precomputed or {}).items() if output is not None}
         for modality in outputs:
             self.require_modality(modality)
         for modality, main in MAIN_INPUTS.items():
             if main not in media:
+                if run_all and modality in self.config.loaded_modalities:
+                    inputs = {name: value.to(self.device) for name, value in self.blank_inputs(modality).items()}
+                    blanks += getattr(self, f"get_{modality}_features")(**inputs).pooler_output
                 continue
             if modality in outputs:
                 raise InputError(f"both `{main}` and precomputed {modality} features are given. Pass one of them.")
             self.require_encoder(modality)
             layout = {name: media[name] for name in self.layout_inputs[modality] if name in media}
             outputs[modality] = getattr(self, f"get_{modality}_features")(media[main], **layout)
-        return outputs
+        return outputs, blanks
 
     def get_token_types(
         self, tokens: torch.Tensor, token_types: torch.Tensor | None, given: Collection[str]
@@ -170,6 +185,29 @@ class MultimodalModel(MultimodalPreTrainedModel):
                 )
         return token_types
 
+    def _lay_out_samples(
+        self, position_ids: torch.Tensor, lengths: list[int], token_types: torch.Tensor, media: Mapping[str, Any]
+    ) -> torch.Tensor:
+        """`position_ids` that count each sample's tokens, followed by the family's axes if it has several."""
+        real = unpack(torch.ones_like(token_types, dtype=torch.bool), lengths)
+        axes = self.get_position_ids(unpack(token_types, lengths), real, media, None)
+        if axes is None or axes.ndim == 2:
+            return position_ids
+        return torch.cat([position_ids.expand_as(token_types)[None], axes[:, real].view(-1, *token_types.shape)])
+
+    def _reach_every_parameter(self, hidden: torch.Tensor, media: Mapping[str, Any]) -> torch.Tensor:
+        """`hidden`, linked to the trained parameters that the batch may not have used.
+
+        DDP waits for each of them. And with a frozen decoder, a batch of text would have no gradient at all.
+        """
+        frozen = not any(parameter.requires_grad for parameter in self.get_decoder().parameters())
+        if not (frozen or has_peers()):
+            return hidden
+        encoders = [self.get_encoder(modality) for modality, main in MAIN_INPUTS.items() if main in media]
+        # DDP must not hear of a parameter from two backward passes.
+        apart = reentrant_parameters([self.get_decoder(), *(block for e in encoders for block in e.used_blocks())])
+        return link(hidden, [p for p in self.parameters() if p.requires_grad and p not in apart], zeros=frozen)
+
     @can_return_tuple
     def forward(
         self,
@@ -190,31 +228,35 @@ class MultimodalModel(MultimodalPreTrainedModel):
             raise InputError("there is no prompt. Pass `input_ids` or `inputs_embeds`.")
         hidden = self.embed(tokens) if inputs_embeds is None else inputs_embeds
 
-        encoded = self.encode_media(media, mm_encoder_outputs)
+        # A sharded module waits for every process, so all run the same encoders, forwards and backwards.
+        sharded = cache is None and is_sharded(self)
+        encoded, blanks = self._run_encoders(media, mm_encoder_outputs, run_all=sharded)
+        hidden = link(hidden, blanks, zeros=True)
+        packing = {}
         if cache is not None and tokens.shape[1] == 1 and not encoded:
             # A decoding step is text, even if the model wrote a placeholder. No check waits for the device.
             token_types = torch.zeros(tokens.shape[:2], dtype=torch.long, device=tokens.device)
         else:
             token_types = self.get_token_types(tokens, mm_token_type_ids, encoded)
             features = features_of(encoded)
-            check_rows(token_types, features, media)
+            lengths = None
+            if position_ids is not None and position_ids.ndim == 2 and attention_mask is None and cache is None:
+                lengths = sample_lengths(position_ids.expand_as(token_types))
+            check_rows(unpack(token_types, lengths) if lengths else token_types, features, media)
             hidden = merge(hidden, token_types, features)
             if position_ids is not None:
-                self.check_position_ids(position_ids, encoded)
                 if is_packed(position_ids, attention_mask, cache):
-                    kwargs["use_cache"] = False  # The decoder keeps packed samples apart only without a cache.
+                    packing = packed_options(self.config.get_text_config(), len(hidden), lengths, kwargs)
+                if lengths:
+                    position_ids = self._lay_out_samples(position_ids, lengths, token_types, media)
+                self.check_position_ids(position_ids, encoded)
 
         if position_ids is None:
             position_ids = self.get_position_ids(token_types, attention_mask, media, cache)
-        outputs = self.decode(
-            input_ids,
-            hidden,
-            attention_mask=attention_mask,
-            position_ids=position_ids,
-            cache=cache,
-            return_dict=True,
-            **kwargs,
-        )
+        kwargs |= {"attention_mask": attention_mask, "position_ids": position_ids, "cache": cache, **packing}
+        outputs = self.decode(input_ids, hidden, return_dict=True, **kwargs)
+        if torch.is_grad_enabled() and cache is None and not sharded:
+            outputs.last_hidden_state = self._reach_every_parameter(outputs.last_hidden_state, media)
         return MultimodalMoeBaseModelOutputWithPast(
             **outputs, **{f"{modality}_outputs": output for modality, output in encoded.items()}
         )

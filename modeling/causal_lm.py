@@ -46,6 +46,7 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
         self.add_module(self.base_model_prefix, self.backbone_class(config))
         self.lm_head = nn.Linear(text.hidden_size, text.vocab_size, bias=False)
         self.register_load_state_dict_post_hook(refuse_unmatched_adapter_keys)
+        self.register_forward_pre_hook(_refuse_labelled_spans, with_kwargs=True)
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Module:
@@ -145,6 +146,18 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
         real = mask[:, -hidden.shape[1] :] if is_padding_mask(mask) else None
         chosen = self.config.get_text_config().num_experts_per_tok
         return load_balancing_loss_func(tuple(router_logits), router_logits[0].shape[-1], chosen, real)
+
+
+def _refuse_labelled_spans(model: MultimodalForCausalLM, args: Any, kwargs: dict[str, Any]) -> None:
+    """Stop TRL's own collator, which labels every token. TRL replaces `forward`, so only a hook sees its labels."""
+    labels, token_types = kwargs.get("labels"), kwargs.get("mm_token_type_ids")
+    if not kwargs.get("fused_lm_head") or labels is None or token_types is None:
+        return
+    if (labels[token_types > 0] != IGNORE).any():
+        raise InputError(
+            "`labels` covers the placeholders of the media, which the model would learn to write. Give the trainer "
+            "`data_collator=polyvlm.ChatCollator(processor)`, and `remove_unused_columns=False` in its config."
+        )
 
 
 def _targets(labels: torch.Tensor | None, shifted: torch.Tensor | None) -> torch.Tensor | None:

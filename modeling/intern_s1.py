@@ -11,7 +11,7 @@ from transformers.activations import ACT2FN
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ..configs.intern_s1 import InternS1Config, InternS1VisionConfig
-from .backbone import MultimodalModel
+from .backbone import MAIN_INPUTS, MultimodalModel
 from .causal_lm import MultimodalForCausalLM
 from .layers.encoder import Encoder, EncoderBlock, Mlp, RMSNorm, SelfAttention, run_block
 from .spans import as_tiles
@@ -133,6 +133,9 @@ class InternS1Model(MultimodalModel):
             self._keys_to_ignore_on_load_unexpected += [*self.parts["vision"], *self.parts["connector"]]
         self.language_model = AutoModel.from_config(config.text_config)
         self.post_init()
+
+    def blank_inputs(self, modality: str) -> dict[str, torch.Tensor]:
+        return {MAIN_INPUTS[modality]: torch.zeros(1, 3, *self.config.vision_config.tile_shape)}
 
     def get_image_features(
         self, pixel_values: torch.Tensor, image_num_tiles: torch.Tensor | None = None, **kwargs: Any

@@ -133,6 +133,13 @@ class OneVisionModel(MultimodalModel):
                 raise InputError(f"`{name}` cannot change per call. Pass it to `from_pretrained`.")
         return super().take_media(kwargs)
 
+    def blank_inputs(self, modality: str) -> dict[str, torch.Tensor]:
+        size = self.config.geometry.tile_size
+        tile, one = torch.zeros(1, 3, size, size), torch.tensor([1])
+        if modality == "video":
+            return {"pixel_values_videos": tile, "video_num_frames": one}
+        return {"pixel_values": tile, "image_sizes": torch.tensor([[size, size]]), "image_num_tiles": one}
+
     def get_image_features(
         self,
         pixel_values: torch.Tensor,

@@ -11,8 +11,8 @@ from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ..configs.errors import InputError
-from ..configs.minicpm_v import PLACEHOLDER, MiniCPMOConfig, MiniCPMVConfig, View
-from .backbone import MultimodalModel
+from ..configs.minicpm_v import NO_TIME, PLACEHOLDER, MiniCPMOConfig, MiniCPMVConfig, View
+from .backbone import MAIN_INPUTS, MultimodalModel
 from .causal_lm import MultimodalForCausalLM
 from .minicpm_v_chat import ModelCardChat
 from .minicpm_v_resampler import Resampler, ResamplerAttention
@@ -107,6 +107,13 @@ class MiniCPMVModel(MultimodalModel):
         before_run = input_ids.gather(1, (columns * ~filler).cummax(dim=1).values)
         opened = torch.isin(before_run, input_ids.new_tensor([self.token_ids[tag] for tag in _OPENING_TAGS]))
         return super().find_spans(input_ids, given) * opened
+
+    def blank_inputs(self, modality: str) -> dict[str, torch.Tensor]:
+        return {
+            MAIN_INPUTS[modality]: torch.zeros(1, 3 * self.config.vision_config.patch_size**2),
+            f"{modality}_views": torch.tensor([View(rows=1, columns=1, span=0, time=NO_TIME, padded_length=1)]),
+            f"{modality}_num_views": torch.tensor([1]),
+        }
 
     def get_image_features(
         self,

@@ -1,8 +1,10 @@
-"""Recognising several samples in one row, by positions that start again."""
+"""Several samples in one row, told apart by positions that start again."""
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import Cache
 
 from ..configs.errors import InputError
@@ -24,3 +26,46 @@ def is_packed(position_ids: torch.Tensor, attention_mask: Any, cache: Cache | No
             "positions on one axis, and neither `attention_mask` nor a cache; otherwise give each sample a row."
         )
     return True
+
+
+def sample_lengths(position_ids: torch.Tensor) -> list[int] | None:
+    """The lengths of all rows' samples, if the positions (rows, length) count up from 0 in each."""
+    starts = position_ids == 0
+    if not starts[:, 0].all() or not (starts[:, 1:] | (position_ids.diff() == 1)).all():
+        return None
+    return starts.flatten().nonzero()[:, 0].diff(append=position_ids.new_tensor([starts.numel()])).tolist()
+
+
+def unpack(values: torch.Tensor, lengths: list[int]) -> torch.Tensor:
+    """(rows, length, ...) to (samples, longest, ...), with zeros on the right."""
+    return nn.utils.rnn.pad_sequence(list(values.flatten(0, 1).split(lengths)), batch_first=True)
+
+
+class SampleMask(torch.Tensor):
+    """A packed row's sample lengths, in the place of its attention mask: SDPA then runs on each sample alone.
+
+    With a real mask, attention would take the square of the whole row's length, which is more than padding costs.
+    Code that took this tensor for a real mask would fail on its integer type.
+    """
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if func is not nn.functional.scaled_dot_product_attention or kwargs is None:
+            return super().__torch_function__(func, types, args, kwargs)
+        lengths = kwargs["attn_mask"].flatten().tolist()
+        options = {**kwargs, "attn_mask": None, "is_causal": True}
+        samples = zip(*(states.split(lengths, dim=-2) for states in args), strict=True)
+        return torch.cat([func(*sample, **options) for sample in samples], dim=-2)
+
+
+def packed_options(config: Any, rows: int, lengths: list[int] | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """What a decoder with `config` needs for packed rows, besides their positions and the keywords `given`."""
+    attention = config._attn_implementation or ""
+    if rows > 1 and "flash" in attention and given.get("cu_seq_lens_q") is None:
+        raise InputError("flash attention finds packed samples only in a batch of one row. Join the rows into one.")
+    options: dict[str, Any] = {"use_cache": False}  # Only without a cache does it keep the samples apart.
+    if rows == 1 and lengths and attention == "sdpa" and getattr(config, "sliding_window", None) is None:
+        options["attention_mask"] = torch.tensor(lengths).view(1, 1, 1, -1).as_subclass(SampleMask)
+    return options

@@ -11,7 +11,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from ..configs.base import TOKEN_TYPES
 from ..configs.errors import InputError
 from ..configs.qwen2_5_omni import Qwen2_5OmniConfig, Qwen2_5OmniThinkerConfig, audio_tokens, patch_times
-from .backbone import MultimodalModel
+from .backbone import MAIN_INPUTS, MultimodalModel
 from .base import is_padding_mask
 from .causal_lm import MultimodalForCausalLM
 from .qwen2_5_omni_positions import OmniDecoder, grid_positions, next_positions, row_positions
@@ -76,6 +76,14 @@ class OmniThinkerModel(MultimodalModel):
     def media_input_names(cls) -> list[str]:
         # transformers' class needs this flag. Here the token types show which videos have sound.
         return [*super().media_input_names(), "use_audio_in_video"]
+
+    def blank_inputs(self, modality: str) -> dict[str, torch.Tensor]:
+        if modality == "audio":
+            mel = torch.zeros(4, self.config.audio_config.num_mel_bins)
+            return {"input_features": mel, "audio_num_frames": torch.tensor([len(mel)])}
+        side = self.config.vision_config.spatial_merge_size
+        patches = torch.zeros(side**2, 3 * math.prod(self.visual.patch_shape))
+        return {MAIN_INPUTS[modality]: patches, f"{modality}_grid_thw": torch.tensor([[1, side, side]])}
 
     def get_image_features(
         self, pixel_values: torch.Tensor, image_grid_thw: torch.Tensor | None = None, **kwargs: Any

@@ -117,11 +117,15 @@ class OmniDecoder(Qwen2Model):
         use_cache: bool | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
-        """`position_ids` is (3, batch, length), or (batch, length) for the same on all axes."""
+        """`position_ids` is (3, batch, length), or (batch, length) for the same on all axes.
+
+        As in transformers, a fourth axis before the three counts the tokens, and so shows where samples begin.
+        """
         if use_cache and cache is None:
             cache = DynamicCache(config=self.config)
-        sequential = position_ids if position_ids.ndim == 2 else None
-        positions = (position_ids if sequential is not None else position_ids[-3:]).expand(3, len(inputs_embeds), -1)
+        axes = position_ids[None] if position_ids.ndim == 2 else position_ids
+        sequential = None if len(axes) == 3 else axes[0]
+        positions = axes[-3:].expand(3, len(inputs_embeds), -1)
         if not isinstance(attention_mask, dict):
             makers = {"full_attention": create_causal_mask, "sliding_attention": create_sliding_window_causal_mask}
             inputs = {"inputs_embeds": inputs_embeds, "attention_mask": attention_mask, "position_ids": sequential}

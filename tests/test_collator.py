@@ -46,14 +46,15 @@ def test_templates_that_rewrite_replies(checkpoints, minicpm):
     assert labelled(checkpoints("minicpm-v-2.5").processor, [user("A"), reply("  one \n")]) == "one<|eot_id|>"
 
 
-def test_tool_calls_are_part_of_the_reply(minicpm):
+@pytest.mark.parametrize("stored", [list, json.dumps])
+def test_tool_calls_are_part_of_the_reply(minicpm, stored):
     processor = AutoProcessor.from_pretrained(minicpm.folder)
     processor.chat_template = (
         "{{ tools[0].name }}{% for m in messages %}<|im_start|>{{ m.content }}"
         "{% for call in m.tool_calls or [] %}[{{ call.name }}]{% endfor %}<|im_end|>{% endfor %}"
     )
     messages = [user("Time?"), {"role": "assistant", "tool_calls": [{"name": "now"}]}, {"role": "tool", "content": "9"}]
-    batch = ChatCollator(processor)([{"messages": messages, "tools": [{"name": "clock<|im_end|>"}]}])
+    batch = ChatCollator(processor)([{"messages": messages, "tools": stored([{"name": "clock<|im_end|>"}])}])
     assert processor.decode(batch["labels"][batch["labels"] != -100]) == "[now]<|im_end|>"
     assert processor.decode(batch.input_ids[0], skip_special_tokens=True).startswith("clock<|im_end|>Time?")
 
@@ -78,11 +79,21 @@ def test_max_length_never_cuts_a_span(tiny):
         torch.testing.assert_close(tiny.model(**batch).logits, expected[:, :length], atol=1e-4, rtol=0)
 
 
+def test_the_placeholders_of_a_picture_in_a_reply_get_no_labels(tiny):
+    shown = {**user("This:", image(90, 60), "See?"), "role": "assistant"}
+    batch = ChatCollator(tiny.processor)([{"messages": [user("Show me."), shown]}])
+    assert batch.mm_token_type_ids.any()
+    assert (batch["labels"][batch.mm_token_type_ids > 0] == -100).all()
+    assert tiny.processor.decode(batch["labels"][batch["labels"] != -100]).endswith("See?" + tiny.spec.end_token)
+
+
 def test_faults(onevision):
     with pytest.raises(InputError, match="remove_unused_columns=False"):
         ChatCollator(onevision.processor)([{}])
-    with pytest.raises(NotImplementedError, match="Packing"):
-        ChatCollator(onevision.processor, packing=True)
+    with pytest.raises(InputError, match="message 1: its `weight` is '0'"):
+        labelled(onevision.processor, [user("Hi"), reply("Not this", weight="0")])
+    with pytest.raises(InputError, match="`tools` is text, but not JSON"):
+        ChatCollator(onevision.processor)([{"messages": [user("Hi"), reply("Hello")], "tools": "clock"}])
     with pytest.raises(InputError, match="raw `messages`"):
         onevision.model(**onevision.inputs([user("Hi")]), messages=[[]])
 

@@ -1,8 +1,10 @@
 """From rows with `messages` to a batch with `labels`."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from transformers import BatchFeature
 
 from ..configs.errors import InputError, located, require_integer
@@ -16,16 +18,16 @@ class ChatCollator:
     """A `data_collator` for `Trainer` that puts labels on exactly the assistant's replies and their end tokens.
 
     A row has `messages`, and may have `tools` and `chat_template_kwargs`. A reply with `weight` 0 gets no labels.
-    `max_length` cuts rows at the end, but never inside a picture or a video.
+    `max_length` cuts rows at the end, but never inside a picture, a video or a sound.
+
+    With `packing` the rows are joined into one, without padding. The loss and the gradients stay the same.
     """
 
     def __init__(self, processor: MultimodalProcessor, max_length: int | None = None, packing: bool = False) -> None:
         require_processor(processor)
-        if packing:
-            raise NotImplementedError("Packing is not supported. Leave `packing` False to pad the rows instead.")
         if max_length is not None:
             require_integer("max_length", max_length)
-        self.processor, self.max_length = processor, max_length
+        self.processor, self.max_length, self.packing = processor, max_length, packing
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> BatchFeature:
         if not rows:
@@ -37,24 +39,50 @@ class ChatCollator:
         options = TextOptions(padding_side="right", return_tensors="pt")
         batch = options.batch(encoded, self.processor.tokenizer, with_replies=True)
         batch["labels"] = batch["input_ids"].masked_fill(batch.pop("assistant_masks") == 0, IGNORE)
-        return batch
+        batch["labels"][:, 0] = IGNORE  # Nothing of its own row predicts a first token.
+        return _pack(batch) if self.packing else batch
 
     def _encode(self, row: Mapping[str, Any]) -> Row:
+        """One row as it will be trained on, or an `InputError`."""
         if not isinstance(row, Mapping) or "messages" not in row:
             raise InputError(
                 "it has no `messages`. If the dataset has that column, pass `remove_unused_columns=False` to "
-                "`TrainingArguments`."
+                "`TrainingArguments` or `SFTConfig`."
             )
-        options = {"tools": row.get("tools"), **(row.get("chat_template_kwargs") or {})}
+        options = {"tools": _tools(row.get("tools")), **(row.get("chat_template_kwargs") or {})}
         encoded = self.processor._encode_conversation(row["messages"], for_training=True, **options)
-        if not any(encoded.in_reply):
+        _check_weights(row["messages"])
+        if not any(encoded.in_reply[1:]):
             raise InputError("it has no reply to learn. Add an assistant message whose `weight` is not 0.")
         if self.max_length is None:
             return encoded
-        first = encoded.in_reply.index(True)
-        if first >= self.max_length:
+        first, end = encoded.in_reply.index(True, 1), encoded.boundary_before(self.max_length)
+        if first >= end:
             raise InputError(
                 f"its first reply begins after {first} tokens, so `max_length`={self.max_length} leaves no label. "
                 "Raise `max_length`, or use fewer or smaller pictures and frames."
             )
-        return encoded.cut(0, encoded.boundary_before(self.max_length))
+        return encoded.cut(0, end)
+
+
+def _tools(tools: Any) -> Any:
+    """Tables often hold them as JSON, since their schemas differ from row to row."""
+    try:
+        return json.loads(tools or "null") if isinstance(tools, str) else tools
+    except ValueError as error:
+        raise InputError(f"its `tools` is text, but not JSON ({error}). Give a list of schemas.") from error
+
+
+def _check_weights(messages: Sequence[Mapping[str, Any]]) -> None:
+    for index, message in enumerate(messages):
+        if message.get("weight") not in (None, 0, 1):
+            raise InputError(f"message {index}: its `weight` is {message['weight']!r}. Use the number 0 or 1.")
+
+
+def _pack(batch: BatchFeature) -> BatchFeature:
+    """A batch that is padded on the right, as one row whose positions start again with each sample."""
+    real = batch.pop("attention_mask").bool()
+    batch["position_ids"] = torch.arange(real.shape[1]).expand_as(real)
+    for name in ("input_ids", "mm_token_type_ids", "labels", "position_ids"):
+        batch[name] = batch[name][real][None]
+    return batch

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
-from typing import Any
 
 import torch
 from torch import nn
@@ -111,22 +110,21 @@ class SelfAttention(PackedAttention):
         self.q_norm, self.k_norm = (RMSNorm(width) if qk_norm else nn.Identity() for _ in range(2))
         self.out_proj = nn.Linear(width, width)
 
-    def forward(self, hidden: torch.Tensor, lengths: Sequence[int], angles: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, lengths: Sequence[int], turns: torch.Tensor | None = None) -> torch.Tensor:
         if self.fused_qkv:
             query, key, value = self.qkv_proj(hidden).chunk(3, dim=-1)
         else:
             query, key, value = self.q_proj(hidden), self.k_proj(hidden), self.v_proj(hidden)
         query, key = self.q_norm(query), self.k_norm(key)
-        if angles is not None:
-            query, key = _rotate(query, angles), _rotate(key, angles)
+        if turns is not None:
+            query, key = _rotate(query, turns), _rotate(key, turns)
         return self.out_proj(self.attend(query, key, value, lengths, lengths))
 
 
-def _rotate(states: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
-    """Turn channel i of each head with channel i + head_size / 2 by `angles` (tokens, head_size / 2), in float32."""
-    first, second = states.float().unflatten(1, (-1, 2, angles.shape[-1])).unbind(2)
-    angles = angles.to(states.device)[:, None]
-    cos, sin = angles.cos(), angles.sin()
+def _rotate(states: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
+    """Turn channel i of each head with channel i + head_size / 2 by `turns` (tokens, head_size / 2), in float32."""
+    first, second = states.float().unflatten(1, (-1, 2, turns.shape[-1])).unbind(2)
+    cos, sin = torch.view_as_real(turns.to(states.device))[:, None].unbind(-1)
     return torch.stack([first * cos - second * sin, second * cos + first * sin], dim=2).flatten(1).to(states.dtype)
 
 
@@ -177,12 +175,12 @@ class EncoderBlock(GradientCheckpointingLayer):
         )
         self.drop_path = drop_path
 
-    def forward(self, hidden: torch.Tensor, lengths: Sequence[int], angles: torch.Tensor | None = None) -> torch.Tensor:
-        """`hidden` is (tokens, width), the segments of `lengths` one after the other. `angles` are rotary."""
+    def forward(self, hidden: torch.Tensor, lengths: Sequence[int], turns: torch.Tensor | None = None) -> torch.Tensor:
+        """`hidden` is (tokens, width), the segments of `lengths` one after the other. `turns` is from `run_block`."""
         outputs = []
         for place, run in chunks(lengths):
             part = hidden[place]
-            attended = self.self_attn(self.layer_norm1(part), run, None if angles is None else angles[place])
+            attended = self.self_attn(self.layer_norm1(part), run, None if turns is None else turns[place])
             part = part + self._scale(attended, self.lambda_1, run)
             outputs.append(part + self._scale(self.mlp(self.layer_norm2(part)), self.lambda_2, run))
         return concatenate(outputs)
@@ -208,8 +206,12 @@ def vit_blocks(config: PreTrainedConfig, depth: int, fused_qkv: bool = False) ->
     )
 
 
-def run_block(block: nn.Module, hidden: torch.Tensor, *layout: Any) -> torch.Tensor:
-    """Call `block`, building a graph only from the first trainable parameter on."""
+def run_block(
+    block: nn.Module, hidden: torch.Tensor, lengths: Sequence[int], angles: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Call `block`, building a graph only from the first trainable parameter on. `angles` are rotary, in float32."""
+    # As complex numbers they escape FSDP's mixed precision, which would round every real input to 16 bits.
+    layout = (lengths, None if angles is None else torch.complex(angles.cos(), angles.sin()))
     if not torch.is_grad_enabled() or hidden.requires_grad:
         return block(hidden, *layout)
     if any(parameter.requires_grad for parameter in block.parameters()):
