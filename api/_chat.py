@@ -133,7 +133,8 @@ class Chat:
         # A sliding window has dropped the entries that going back would need.
         if before.cache is None or kept == 0 or (surplus and any(before.cache.is_sliding)):
             return DynamicCache(config=self._model.config)
-        before.cache.crop(-surplus)
+        if surplus:
+            before.cache.crop(-surplus)
         return before.cache
 
 

@@ -19,11 +19,13 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
 from .modeling.causal_lm import MultimodalForCausalLM
+from .modeling.deepseek_v4 import DeepseekVisionForCausalLM
 from .modeling.intern_s1 import InternS1ForCausalLM
 from .modeling.llava_onevision import OneVisionForCausalLM
 from .modeling.minicpm_v import MiniCPMOForCausalLM, MiniCPMVForCausalLM
 from .modeling.qwen2_5_omni import OmniForCausalLM, OmniThinkerForCausalLM
 from .processors.base import MultimodalProcessor
+from .processors.deepseek_v4 import DeepseekV4VisionProcessor
 from .processors.intern_s1 import InternS1Processor, InternS1VideoProcessor
 from .processors.intern_s1_tokenizer import InternS1Tokenizer
 from .processors.llava_onevision import LlavaOnevisionProcessor
@@ -56,6 +58,7 @@ FAMILIES = (
     Family(InternS1ForCausalLM, InternS1Processor, (InternS1Tokenizer,), video_processor=InternS1VideoProcessor),
     Family(OmniForCausalLM, Qwen2_5OmniProcessor),
     Family(OmniThinkerForCausalLM, Qwen2_5OmniProcessor),
+    Family(DeepseekVisionForCausalLM, DeepseekV4VisionProcessor),
 )
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import shlex
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +17,22 @@ from ..processors.media.image import load_image
 from ..processors.media.sources import describe, open_source
 from ..processors.media.video import load_video
 from .faults import report
-from .loading import load_model, load_processor
+from .loading import load_processor
 
 HELP = "/add FILE... attaches files to your next message, /reset starts again, /quit leaves."
 
 
 def run_chat(
-    name: str, files: Sequence[str], prompt: str | None, system: str | None, dtype: str, settings: dict[str, Any]
+    name: str,
+    files: Sequence[str],
+    prompt: str | None,
+    system: str | None,
+    load_model: Callable[[str], Any],
+    settings: dict[str, Any],
 ) -> None:
     processor = load_processor(name)
     attached = _attach(files, processor)  # Before the weights, which may take minutes.
-    chat = Chat(load_model(name, dtype), processor, system=system)
+    chat = Chat(load_model(name), processor, system=system)
     if prompt is None:
         _converse(chat, processor, attached, settings)
     else:

@@ -1,7 +1,7 @@
 """The command line: its arguments, and one line for each fault."""
 
 import sys
-from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -12,15 +12,9 @@ from .._chat import DEFAULT_MAX_NEW_TOKENS
 from .chat import run_chat
 from .demo import DEFAULT_STEPS, HELD_OUT_DIGITS, run_demo
 from .faults import report
+from .loading import Precision, Quantization, load_model
 
 app = typer.Typer(add_completion=False, help="Run and fine-tune multimodal models.")
-
-
-class Precision(StrEnum):
-    auto = "auto"
-    float32 = "float32"
-    bfloat16 = "bfloat16"
-    float16 = "float16"
 
 
 @app.command()
@@ -32,12 +26,13 @@ def chat(
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = DEFAULT_MAX_NEW_TOKENS,
     temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy. Default: the checkpoint's.")] = None,
     dtype: Annotated[Precision, typer.Option(help="'auto' is the checkpoint's.")] = Precision.auto,
+    quantize: Annotated[Quantization | None, typer.Option(help="Quantize the decoder as it loads.")] = None,
 ) -> None:
     """Talk to a model about pictures, videos and sounds."""
     settings: dict[str, object] = {"max_new_tokens": max_new_tokens}
     if temperature is not None:
         settings |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    run_chat(model, files or [], prompt, system, dtype.value, settings)
+    run_chat(model, files or [], prompt, system, partial(load_model, dtype=dtype, quantize=quantize), settings)
 
 
 @app.command()

@@ -16,6 +16,7 @@ from transformers import (
 from transformers.configuration_utils import SubConfigSpec
 
 from .base import MultimodalConfig
+from .errors import InputError
 
 PLACEHOLDER = "<unk>"
 NO_TIME = -1
@@ -58,7 +59,7 @@ RELEASES = {
 def find_release(version: str | float) -> Release:
     name = str(version) if "." in str(version) else f"{version}.0"
     if name not in RELEASES:
-        raise ValueError(f"MiniCPM-V {version} is not supported. The supported versions are {', '.join(RELEASES)}.")
+        raise InputError(f"MiniCPM-V {version} is not supported. The supported versions are {', '.join(RELEASES)}.")
     return RELEASES[name]
 
 
@@ -106,7 +107,7 @@ class MiniCPMVConfig(MultimodalConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         if self.version is None:
             if "vision_encoder" in kwargs and "slice_mode" not in kwargs:
-                raise ValueError("This is a config of MiniCPM-V 1.0, which is not supported. Use 2.0 or later.")
+                raise InputError("This is a config of MiniCPM-V 1.0, which is not supported. Use 2.0 or later.")
             self.version = "2.0" if "vision_encoder" in kwargs else "2.5"
         if self.release.name == "2.0":
             self.vision_config = self._timm_tower(kwargs.get("vision_encoder_args", {}))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -18,8 +18,12 @@ _LORA_KEY = re.compile(r"(.+)\.lora_\w+")
 class AdapterMixin:
     """Adapters from the authors' code, or from transformers 4, name modules as the checkpoint does."""
 
+    # Further (pattern, name in memory) for adapters from a class whose names are neither ours nor the checkpoint's.
+    adapter_names: ClassVar[tuple[tuple[str, str], ...]] = ()
+
     def _renamer(self: Any) -> Callable[[str], str]:
         renamings = [step for step in get_model_conversion_mapping(self) if isinstance(step, WeightRenaming)]
+        renamings += [WeightRenaming(*names) for names in self.adapter_names]
 
         def rename(key: str) -> str:
             for renaming in renamings:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
-from transformers.core_model_loading import WeightRenaming
+from transformers.core_model_loading import WeightConverter, WeightRenaming
 
 
 class MultimodalPreTrainedModel(PreTrainedModel):
@@ -23,13 +23,16 @@ class MultimodalPreTrainedModel(PreTrainedModel):
     # (pattern on disk, name in memory), applied in order on loading and in reverse on saving. The class with the
     # head brings each name under the backbone; the backbone then renames within itself.
     checkpoint_names: ClassVar[tuple[tuple[str, str], ...]] = ()
+    # What joins tensors after the renamings, for a decoder that brings no such rules itself.
+    checkpoint_converters: ClassVar[tuple[WeightConverter, ...]] = ()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         # transformers looks mappings up by class name, so a subclass would inherit none.
         renamings = [WeightRenaming(on_disk, in_memory) for on_disk, in_memory in cls.checkpoint_names]
         if renamings:
-            register_checkpoint_conversion_mapping(cls.__name__, renamings, overwrite=True)
+            mapping = [*renamings, *cls.checkpoint_converters]
+            register_checkpoint_conversion_mapping(cls.__name__, mapping, overwrite=True)
 
 
 def is_padding_mask(mask: Any) -> bool:

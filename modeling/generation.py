@@ -42,6 +42,10 @@ class MultimodalGenerationMixin(GenerationMixin):
         if settings.pad_token_id is None and stops:
             settings.pad_token_id = stops[0]
 
+    def stand_in_id(self) -> int:
+        """What the decoding loops see in place of a prompt's ids beyond the vocabulary."""
+        return 0
+
     @torch.no_grad()
     def generate(self, inputs: torch.Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
         """transformers' `generate`, for the processor's whole output. Rows may be padded on either side."""
@@ -50,11 +54,11 @@ class MultimodalGenerationMixin(GenerationMixin):
         if "past_key_values" in kwargs:
             kwargs["cache"] = kwargs.pop("past_key_values")
         input_ids = kwargs.get("input_ids")
-        moved = _move_padding_left(kwargs)
+        _move_padding_left(kwargs)
         if "span_features" not in kwargs:  # An assistant model gets the main model's.
             self._prepare_media(kwargs)
         output = super().generate(None, *args, **kwargs)
-        if moved and input_ids is not None:
+        if kwargs.get("input_ids") is not input_ids and input_ids is not None:  # Give back the prompt as it came.
             sequences = getattr(output, "sequences", output)
             sequences[:, : input_ids.shape[1]] = input_ids.repeat_interleave(len(sequences) // len(input_ids), dim=0)
         return output
@@ -91,6 +95,10 @@ class MultimodalGenerationMixin(GenerationMixin):
             if mask is None and tokens.ndim == 2 and pad_id in backbone.placeholder_ids().values():
                 # `generate` would take the placeholders for padding.
                 kwargs["attention_mask"] = ((tokens != pad_id) | (token_types > 0)).long()
+        if tokens.ndim == 2 and (beyond := tokens >= self.config.get_text_config().vocab_size).any():
+            # Penalties and prompt lookup index the logits with the prompt, so they see a stand-in for such ids.
+            kwargs["span_ids"] = torch.nn.functional.pad(tokens, (token_types.shape[1] - tokens.shape[1], 0))
+            kwargs["input_ids"] = tokens.masked_fill(beyond, self.stand_in_id())
 
     def prepare_inputs_for_generation(
         self,
@@ -98,6 +106,7 @@ class MultimodalGenerationMixin(GenerationMixin):
         inputs_embeds: torch.Tensor | None = None,
         span_features: torch.Tensor | None = None,
         span_types: torch.Tensor | None = None,
+        span_ids: torch.Tensor | None = None,
         **kwargs: Any,
     ) -> dict[str, Any]:
         cache, first = kwargs.get("cache"), kwargs.get("is_first_iteration")
@@ -111,6 +120,9 @@ class MultimodalGenerationMixin(GenerationMixin):
             in_prompt = span_types[:, start : start + length]
             token_types[:, : in_prompt.shape[1]] = in_prompt
             encoded = _by_modality(span_features[:, start : start + length], in_prompt.to(span_features.device))
+            if span_ids is not None:
+                input_ids = input_ids[:, -length:].clone()
+                input_ids[:, : in_prompt.shape[1]] = span_ids[:, start : start + length]
         kwargs |= {"mm_token_type_ids": token_types, "mm_encoder_outputs": encoded}
         return super().prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)
 
@@ -134,11 +146,11 @@ def _without_cached(token_types: torch.Tensor, features: Features, cached: int) 
     return token_types
 
 
-def _move_padding_left(kwargs: dict[str, Any]) -> bool:
-    """Make every row end in the last column, from which `generate` continues. Says whether anything moved."""
+def _move_padding_left(kwargs: dict[str, Any]) -> None:
+    """Make every row end in the last column, from which `generate` continues."""
     mask: Any = kwargs.get("attention_mask")
     if not is_padding_mask(mask) or mask[:, -1].all():
-        return False
+        return
     if kwargs.get("position_ids") is not None or (kwargs.get("cache") is not None and kwargs["cache"].get_seq_length()):
         raise InputError(
             "a row ends in padding, so it cannot be continued. Pass `padding_side='left'` to the processor."
@@ -148,4 +160,3 @@ def _move_padding_left(kwargs: dict[str, Any]) -> bool:
     for name in ("input_ids", "inputs_embeds", "attention_mask", "mm_token_type_ids"):
         if kwargs.get(name) is not None:
             kwargs[name] = kwargs[name][rows, order]
-    return True

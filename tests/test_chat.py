@@ -49,7 +49,9 @@ def test_a_follow_up_runs_neither_the_picture_nor_its_tokens_again(tiny, tmp_pat
     model = tiny.load()
     chat = Chat(model, tiny.processor)
     picture(90, 60).save(tmp_path / "a.png")
-    chat.send([{"type": "image", "path": tmp_path / "a.png"}, "What is this?"], **GREEDY)
+    # Random bytes would not give the same ids again, and a sliding window cannot go back to where they part.
+    plain = {"sequence_bias": [[[tiny.processor.tokenizer.convert_tokens_to_ids("!")], 100.0]]}
+    chat.send([{"type": "image", "path": tmp_path / "a.png"}, "What is this?"], **GREEDY, **plain)
     whole = tiny.inputs([*chat.messages, user("Why?")])
     (tmp_path / "a.png").unlink()
 

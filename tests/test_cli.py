@@ -4,6 +4,7 @@ import io
 import shutil
 
 import pytest
+import torch
 from peft import get_peft_model
 from safetensors.torch import load_file, save_file
 
@@ -66,6 +67,7 @@ def test_a_fault_ends_a_conversation_only_in_a_pipe(onevision, capsys, monkeypat
 
 def test_an_adapter(tiny, capsys):
     model = tiny.load()
+    torch.manual_seed(0)
     model = get_peft_model(model, lora_config(model, init_lora_weights=False)).eval()
     model.save_pretrained("adapter")
     assert main(["chat", "adapter", "a picture.png", "--prompt", "What?", *SHORT]) == 0

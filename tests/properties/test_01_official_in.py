@@ -26,18 +26,19 @@ def test_every_registered_family_has_a_tiny_model():
     assert built == {family.model.config_class.model_type for family in FAMILIES}
 
 
-@pytest.fixture(params=GOLDENS)
+@pytest.fixture(params=[*GOLDENS, "deepseek-v4-vision:-fp8"])
 def golden(request, shared):
-    with contextlib.chdir(shared / "goldens" / request.param):
+    folder, _, variant = request.param.partition(":")
+    with contextlib.chdir(shared / "goldens" / folder):
         model, report = AutoModelForCausalLM.from_pretrained(
-            "checkpoint", dtype=torch.float32, output_loading_info=True
+            f"checkpoint{variant}", dtype=torch.float32, output_loading_info=True
         )
         assert not any(report.values())
         yield (
             model,
-            AutoProcessor.from_pretrained("checkpoint"),
+            AutoProcessor.from_pretrained(f"checkpoint{variant}"),
             read_json("cases.json"),
-            load_file("expected.safetensors"),
+            load_file(f"expected{variant}.safetensors"),
         )
 
 
@@ -54,9 +55,9 @@ def check(model, inputs, cases, expected):
         name = case["name"]
         ids = inputs.input_ids[row][inputs.attention_mask[row] == 1]
         assert ids.tolist() == expected[f"{name}.input_ids"].flatten().tolist(), name
-        assert_close(
-            output.hidden_states[0][row][inputs.mm_token_type_ids[row] > 0], expected[f"{name}.media_features"]
-        )
+        features = output.hidden_states[0][row][inputs.mm_token_type_ids[row] > 0]
+        # A decoder with several residual streams starts each with the embedding.
+        assert_close(features[:, 0] if features.ndim == 3 else features, expected[f"{name}.media_features"])
         assert_close(output.logits[row, -8:], expected[f"{name}.logits"])
         assert generated[row, -8:].tolist() == expected[f"{name}.generated"].flatten().tolist(), name
 

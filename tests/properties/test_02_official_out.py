@@ -4,17 +4,19 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoProcessor
 
+from polyvlm import InputError
+
 from ..helpers import encode, read_json, tensors_in
 from .test_01_official_in import GOLDENS
 
-SPEECH_OUTPUT = ("talker.", "token2wav.")
+SKIPPED = ("talker.", "token2wav.", "mtp.")  # Speech output and draft stages.
 
 
 @pytest.mark.parametrize("golden", GOLDENS)
 def test_golden_is_saved_as_it_was(golden, shared, tmp_path):
     source = shared / "goldens" / golden / "checkpoint"
     AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16).save_pretrained(tmp_path)
-    kept = {name: value for name, value in tensors_in(source).items() if not name.startswith(SPEECH_OUTPUT)}
+    kept = {name: value for name, value in tensors_in(source).items() if not name.startswith(SKIPPED)}
     torch.testing.assert_close(tensors_in(tmp_path), kept, atol=0, rtol=0)
     assert read_json(tmp_path / "config.json") == read_json(source / "config.json") | {"torch_dtype": "bfloat16"}
 
@@ -33,6 +35,10 @@ def test_saved_model_and_processor_reload(tiny, tmp_path):
 def test_changes_to_the_config_are_saved(tiny, tmp_path):
     model = tiny.load()
     size = model.config.get_text_config().vocab_size + 5
+    if tiny.spec.routes_by_ids:
+        with pytest.raises(InputError, match="cannot be resized"):
+            model.resize_token_embeddings(size)
+        size, model.config.routed_scaling_factor = size - 5, 3.0
     model.resize_token_embeddings(size, mean_resizing=False)
     model.save_pretrained(tmp_path)
     inputs = tiny.inputs(tiny.conversations()[0])

@@ -4,6 +4,8 @@ import pytest
 import torch
 from transformers import DynamicCache, TextIteratorStreamer, pipeline
 
+from polyvlm import InputError
+
 from ..helpers import GREEDY, assert_close, count_calls, image, reply, user, video
 
 WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
@@ -16,6 +18,10 @@ WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 )
 def test_every_cache_gives_the_same_logits(tiny, mode):
     batch = tiny.inputs(tiny.conversations())
+    if tiny.spec.routes_by_ids and "prefill_chunk_size" in mode:
+        with pytest.raises(InputError, match="must run in one forward pass"):
+            tiny.model.generate(**batch, **GREEDY, **mode)
+        batch = tiny.inputs([tiny.conversations()[3], [user("Short")]])
     expected = tiny.model.generate(**batch, **GREEDY, **WITH_LOGITS)
     actual = tiny.model.generate(**batch, **GREEDY, **WITH_LOGITS, **mode)
     assert_close(actual.logits, expected.logits)
@@ -86,6 +92,8 @@ def test_media_is_encoded_once(tiny, mode):
 def test_a_placeholder_that_the_model_writes_is_text(tiny, mode):
     with_image = tiny.inputs(tiny.conversations()[0])
     placeholder = int(with_image.input_ids[with_image.mm_token_type_ids > 0][0])
+    if placeholder >= len(tiny.model.lm_head.weight):
+        placeholder = tiny.processor.tokenizer.convert_tokens_to_ids(tiny.processor._markers["image"])
     for inputs in (with_image, tiny.inputs([user("Hello")])):
         bias = {"logits_processor": [lambda _, scores: scores.index_fill(1, torch.tensor([placeholder]), 100.0)]}
         assert tiny.model.generate(**inputs, **GREEDY, **mode, **bias)[0, -5:].tolist() == [placeholder] * 5
@@ -110,6 +118,7 @@ def test_second_turn_continues_from_a_cache(tiny, resend_media):
     opening, whole = tiny.inputs(first), tiny.inputs([*first, reply("A picture."), user("Of what?")])
     known = int(opening.mm_token_type_ids[0].nonzero().max()) + 3
     cache = DynamicCache(config=tiny.model.config)
+    cache.activate_past_recording()  # Lets a sliding window go back.
     with torch.no_grad():
         tiny.model(**opening, cache=cache)
     cache.crop(known - cache.get_seq_length())

@@ -25,6 +25,13 @@ def test_features_equal_pixels(tiny, modalities):
 
 def test_embeddings_equal_ids(tiny):
     batch = tiny.inputs(tiny.conversations())
+    if tiny.spec.routes_by_ids:
+        embeddings = tiny.model.base_model.embed(batch.input_ids)
+        assert_close(tiny.model(**batch, inputs_embeds=embeddings).logits, tiny.model(**batch).logits)
+        for run in (tiny.model, tiny.model.generate):
+            with pytest.raises(InputError, match="embeddings are not enough"):
+                run(**without(batch, "input_ids"), inputs_embeds=embeddings)
+        return
     inputs = without(batch, "input_ids") | {"inputs_embeds": tiny.model.get_input_embeddings()(batch.input_ids)}
     assert_close(tiny.model(**inputs).logits, tiny.model(**batch).logits)
     assert tiny.model.generate(**inputs, **GREEDY).equal(tiny.model.generate(**batch, **GREEDY)[:, -5:])

@@ -20,7 +20,8 @@ def relative_error(actual, expected):
 def test_half_precision_is_within_its_rounding(tiny, dtype, attention):
     batch = tiny.inputs(tiny.conversations())
     model = tiny.load(dtype=dtype, attn_implementation=attention)
-    assert {parameter.dtype for parameter in model.parameters()} == {dtype}
+    kept = model._keep_in_fp32_modules_strict
+    assert {weight.dtype for name, weight in model.named_parameters() if not any(k in name for k in kept)} == {dtype}
     assert relative_error(real_logits(model, batch), real_logits(tiny.model, batch)) < 4 * torch.finfo(dtype).eps
     assert model.generate(**batch, **GREEDY).shape[1] == batch.input_ids.shape[1] + 5
 

@@ -23,6 +23,8 @@ class Tiny:
     hub_ids: tuple[str, ...] = ()
     # Returns contents of user messages that the suite's pictures and videos do not cover, such as sound.
     extra_contents: Callable = tuple
+    # Whether the decoder needs the ids: then it takes no bare embeddings, and its vocabulary is fixed.
+    routes_by_ids: bool = False
 
 
 def sizes(width, inner, layers, heads, **rest):
@@ -67,4 +69,11 @@ def randomize(model, seed=0):
             parameter.copy_(noise * parameter[0].numel() ** -0.5)
         else:
             parameter.copy_(0.1 * noise + (name.endswith("weight") and "newline" not in name))
+    for name, buffer in model.named_buffers():
+        if name.endswith("tid2eid"):  # Each id's experts.
+            buffer.copy_(
+                torch.rand(len(buffer), model.config.n_routed_experts, generator=generator).topk(buffer.shape[1])[1]
+            )
+        elif "bias" in name:
+            buffer.copy_(0.3 * torch.randn(buffer.shape, generator=generator))
     return model
