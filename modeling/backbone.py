@@ -138,20 +138,20 @@ class MultimodalModel(MultimodalPreTrainedModel):
         self, media: Mapping[str, Any], precomputed: Mapping[str, Any] | None = None
     ) -> dict[str, BaseModelOutputWithPooling]:
         """Each modality's encoder output: the precomputed one, or that for its inputs in `media`."""
-        return self._run_encoders(media, precomputed, is_sharded(self))[0]
+        return self._run_encoders(media, precomputed, self.device if is_sharded(self) else None)[0]
 
     def _run_encoders(
-        self, media: Mapping[str, Any], precomputed: Mapping[str, Any] | None, run_all: bool
+        self, media: Mapping[str, Any], precomputed: Mapping[str, Any] | None, blanks_on: torch.device | None
     ) -> tuple[dict[str, BaseModelOutputWithPooling], list[torch.Tensor]]:
-        """`encode_media`, and with `run_all` the features of a blank item for each modality that `media` lacks."""
+        """`encode_media`, and given `blanks_on` the features of a blank item for each modality that `media` lacks."""
         blanks = []
         outputs = {modality: output for modality, output in (precomputed or {}).items() if output is not None}
         for modality in outputs:
             self.require_modality(modality)
         for modality, main in MAIN_INPUTS.items():
             if main not in media:
-                if run_all and modality in self.config.loaded_modalities:
-                    inputs = {name: value.to(self.device) for name, value in self.blank_inputs(modality).items()}
+                if blanks_on is not None and modality in self.config.loaded_modalities:
+                    inputs = {name: value.to(blanks_on) for name, value in self.blank_inputs(modality).items()}
                     blanks += getattr(self, f"get_{modality}_features")(**inputs).pooler_output
                 continue
             if modality in outputs:
@@ -230,7 +230,7 @@ class MultimodalModel(MultimodalPreTrainedModel):
 
         # A sharded module waits for every process, so all run the same encoders, forwards and backwards.
         sharded = cache is None and is_sharded(self)
-        encoded, blanks = self._run_encoders(media, mm_encoder_outputs, run_all=sharded)
+        encoded, blanks = self._run_encoders(media, mm_encoder_outputs, hidden.device if sharded else None)
         hidden = link(hidden, blanks, zeros=True)
         packing = {}
         if cache is not None and tokens.shape[1] == 1 and not encoded:

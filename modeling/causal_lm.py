@@ -11,6 +11,7 @@ from transformers.modeling_utils import slice_logits_to_keep
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 from transformers.utils import can_return_tuple
 
+from ..configs.base import TOKEN_TYPES
 from ..configs.errors import InputError
 from .adapters import AdapterMixin, refuse_unmatched_adapter_keys
 from .backbone import MultimodalModel
@@ -19,7 +20,8 @@ from .generation import MultimodalGenerationMixin
 
 IGNORE = -100
 # What `ChatCollator` reads from a row. Naming them in `forward` keeps `Trainer` from dropping them.
-ROW_COLUMNS = ("messages", "tools", "chat_template_kwargs")
+MEDIA_COLUMNS = tuple(name for modality in TOKEN_TYPES for name in (modality, f"{modality}s"))
+ROW_COLUMNS = ("messages", "tools", "chat_template_kwargs", *MEDIA_COLUMNS)
 
 
 class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalGenerationMixin):
@@ -46,7 +48,7 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
         self.add_module(self.base_model_prefix, self.backbone_class(config))
         self.lm_head = nn.Linear(text.hidden_size, text.vocab_size, bias=False)
         self.register_load_state_dict_post_hook(refuse_unmatched_adapter_keys)
-        self.register_forward_pre_hook(_refuse_labelled_spans, with_kwargs=True)
+        self.register_forward_pre_hook(_before_trl, with_kwargs=True)
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Module:
@@ -91,8 +93,8 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
         In training with labels the head runs on the labelled positions only and `logits` is None, unless
         `skip_logits` is False.
         """
-        if any(kwargs.get(name) is not None for name in ROW_COLUMNS):
-            raise InputError("the model got raw `messages`. Pass them through the processor or `ChatCollator` first.")
+        if raw := [name for name in ROW_COLUMNS if kwargs.get(name) is not None]:
+            raise InputError(f"the model got raw `{raw[0]}`. Pass rows through the processor or `ChatCollator` first.")
         targets = _targets(labels, kwargs.pop("shift_labels", None))
         items_in_batch = kwargs.pop("num_items_in_batch", None)
         training = self.training and targets is not None
@@ -148,16 +150,18 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
         return load_balancing_loss_func(tuple(router_logits), router_logits[0].shape[-1], chosen, real)
 
 
-def _refuse_labelled_spans(model: MultimodalForCausalLM, args: Any, kwargs: dict[str, Any]) -> None:
-    """Stop TRL's own collator, which labels every token. TRL replaces `forward`, so only a hook sees its labels."""
-    labels, token_types = kwargs.get("labels"), kwargs.get("mm_token_type_ids")
-    if not kwargs.get("fused_lm_head") or labels is None or token_types is None:
+def _before_trl(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """TRL replaces `forward` by one that calls the backbone and reads the head's weight. Only a hook sees that call."""
+    if not kwargs.get("fused_lm_head"):
         return
-    if (labels[token_types > 0] != IGNORE).any():
+    labels, token_types = kwargs.get("labels"), kwargs.get("mm_token_type_ids")
+    if labels is not None and token_types is not None and (labels[token_types > 0] != IGNORE).any():
         raise InputError(
             "`labels` covers the placeholders of the media, which the model would learn to write. Give the trainer "
             "`data_collator=polyvlm.ChatCollator(processor)`, and `remove_unused_columns=False` in its config."
         )
+    if hasattr(model.lm_head, "unshard"):
+        model.lm_head.unshard()  # FSDP averages a gradient over the processes only for weights that it gathered itself.
 
 
 def _targets(labels: torch.Tensor | None, shifted: torch.Tensor | None) -> torch.Tensor | None:

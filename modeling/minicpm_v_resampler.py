@@ -72,4 +72,4 @@ class Resampler(nn.Module):
             views = [view for span in islice(remaining, len(lengths)) for view in span]
             positions = torch.cat([_key_positions(view, values.shape[-1], values.device) for view in views])
             outputs.append(self.attn(queries, values + positions.to(values.dtype), values, lengths))
-        return (self.ln_post(concatenate(outputs)) @ self.proj).unflatten(0, (len(spans), -1))
+        return self.ln_post(concatenate(outputs)).unflatten(0, (len(spans), -1)) @ self.proj

@@ -49,6 +49,7 @@ class SampleMask(torch.Tensor):
     """
 
     @classmethod
+    @torch.compiler.disable  # The lengths differ in every batch.
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:

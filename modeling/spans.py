@@ -58,7 +58,10 @@ def check_rows(token_types: torch.Tensor, features: Features, media: Mapping[str
 
 def _mismatch(modality: str, tokens: int, features: int) -> str:
     if features == 0:
-        return f"it has {tokens} {modality} placeholders but no {modality}. Pass the processor's whole output."
+        return (
+            f"it has {tokens} {modality} placeholders but no {modality}. Pass the processor's whole output; a trainer "
+            "needs `data_collator=polyvlm.ChatCollator(processor)` for that."
+        )
     if tokens == 0:
         return f"its {modality} has no placeholders to fill. Build the prompt and the media in one processor call."
     return (

@@ -12,7 +12,7 @@ from transformers import AutoProcessor, Trainer, TrainingArguments
 
 from polyvlm import Chat, ChatCollator, InputError, lora_config
 
-from .helpers import GREEDY, image, picture, reply, user
+from .helpers import GREEDY, assert_close, image, picture, reply, user
 from .properties.test_01_official_in import GOLDENS
 from .tiny import TINY_MODELS
 
@@ -87,13 +87,33 @@ def test_the_placeholders_of_a_picture_in_a_reply_get_no_labels(tiny):
     assert tiny.processor.decode(batch["labels"][batch["labels"] != -100]).endswith("See?" + tiny.spec.end_token)
 
 
+def test_max_length_counts_tokens_and_leaves_a_sound_whole(checkpoints):
+    tiny = checkpoints("qwen2.5-omni")
+    [row] = tiny.training_rows()[-2:-1]
+    whole = ChatCollator(tiny.processor)([row])
+    cut = ChatCollator(tiny.processor, max_length=whole.input_ids.shape[1] - 3)([row])
+    assert cut.input_ids.equal(whole.input_ids[:, :-3])
+    assert cut.input_features.equal(whole.input_features)
+
+
+def test_media_in_a_column_is_never_left_out(onevision, tmp_path):
+    picture(60, 50).save(path := tmp_path / "a.png")
+    collator = ChatCollator(onevision.processor)
+    inline = {"messages": [user(image(60, 50), "What?"), reply("That")]}
+    tagged = {"messages": [{"role": "user", "content": "<image>What?"}, reply("That")], "images": [str(path)]}
+    arguments = TrainingArguments(tmp_path, use_cpu=True)
+    for row in (tagged, inline | {"image": "a name, not the source", "videos": []}):
+        [batch] = Trainer(onevision.load(), arguments, collator, [row]).get_train_dataloader()
+        assert_close(dict(batch), dict(collator([inline])), 0)
+    with pytest.raises(InputError, match=r"row 0 of the batch: .* 1 file\(s\) in `videos`"):
+        collator([inline | {"videos": ["clip.mp4"]}])
+
+
 def test_faults(onevision):
     with pytest.raises(InputError, match="remove_unused_columns=False"):
         ChatCollator(onevision.processor)([{}])
     with pytest.raises(InputError, match="message 1: its `weight` is '0'"):
         labelled(onevision.processor, [user("Hi"), reply("Not this", weight="0")])
-    with pytest.raises(InputError, match="`tools` is text, but not JSON"):
-        ChatCollator(onevision.processor)([{"messages": [user("Hi"), reply("Hello")], "tools": "clock"}])
     with pytest.raises(InputError, match="raw `messages`"):
         onevision.model(**onevision.inputs([user("Hi")]), messages=[[]])
 

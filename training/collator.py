@@ -1,23 +1,26 @@
 """From rows with `messages` to a batch with `labels`."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import BatchFeature
 
 from ..configs.errors import InputError, located, require_integer
-from ..modeling.causal_lm import IGNORE
+from ..modeling.causal_lm import IGNORE, MEDIA_COLUMNS
 from ..processors.base import MultimodalProcessor, require_processor
+from ..processors.messages import media_of, parse_messages
 from ..processors.options import TextOptions
 from ..processors.rows import Row
+from .layouts import read_row
 
 
 class ChatCollator:
     """A `data_collator` for `Trainer` that puts labels on exactly the assistant's replies and their end tokens.
 
-    A row has `messages`, and may have `tools` and `chat_template_kwargs`. A reply with `weight` 0 gets no labels.
+    A row has `messages`, and may have `tools` and `chat_template_kwargs`. Its media may lie in columns such as
+    `images`, as `read_dataset` takes them. A reply with `weight` 0 gets no labels.
     `max_length` cuts rows at the end, but never inside a picture, a video or a sound.
 
     With `packing` the rows are joined into one, without padding. The loss and the gradients stay the same.
@@ -40,16 +43,18 @@ class ChatCollator:
         batch = options.batch(encoded, self.processor.tokenizer, with_replies=True)
         batch["labels"] = batch["input_ids"].masked_fill(batch.pop("assistant_masks") == 0, IGNORE)
         batch["labels"][:, 0] = IGNORE  # Nothing of its own row predicts a first token.
-        return _pack(batch) if self.packing else batch
+        return pack(batch) if self.packing else batch
 
     def _encode(self, row: Mapping[str, Any]) -> Row:
         """One row as it will be trained on, or an `InputError`."""
+        if isinstance(row, Mapping) and _needs_reading(row):
+            row = read_row(row, Path.cwd())
         if not isinstance(row, Mapping) or "messages" not in row:
             raise InputError(
                 "it has no `messages`. If the dataset has that column, pass `remove_unused_columns=False` to "
                 "`TrainingArguments` or `SFTConfig`."
             )
-        options = {"tools": _tools(row.get("tools")), **(row.get("chat_template_kwargs") or {})}
+        options = {"tools": row.get("tools"), **(row.get("chat_template_kwargs") or {})}
         encoded = self.processor._encode_conversation(row["messages"], for_training=True, **options)
         _check_weights(row["messages"])
         if not any(encoded.in_reply[1:]):
@@ -65,12 +70,16 @@ class ChatCollator:
         return encoded.cut(0, end)
 
 
-def _tools(tools: Any) -> Any:
-    """Tables often hold them as JSON, since their schemas differ from row to row."""
-    try:
-        return json.loads(tools or "null") if isinstance(tools, str) else tools
-    except ValueError as error:
-        raise InputError(f"its `tools` is text, but not JSON ({error}). Give a list of schemas.") from error
+def _needs_reading(row: Mapping[str, Any]) -> bool:
+    """Whether the row has `tools` as JSON text, or media in a column that its messages do not hold already."""
+    listed = {name.removesuffix("s") for name in MEDIA_COLUMNS if _is_given(row.get(name))}
+    if listed and "messages" in row:
+        listed -= {media.modality for media in media_of(parse_messages(row["messages"])) if media.source is not None}
+    return bool(listed) or isinstance(row.get("tools"), str)
+
+
+def _is_given(value: Any) -> bool:
+    return len(value) > 0 if isinstance(value, Sized) else value is not None
 
 
 def _check_weights(messages: Sequence[Mapping[str, Any]]) -> None:
@@ -79,7 +88,7 @@ def _check_weights(messages: Sequence[Mapping[str, Any]]) -> None:
             raise InputError(f"message {index}: its `weight` is {message['weight']!r}. Use the number 0 or 1.")
 
 
-def _pack(batch: BatchFeature) -> BatchFeature:
+def pack(batch: BatchFeature) -> BatchFeature:
     """A batch that is padded on the right, as one row whose positions start again with each sample."""
     real = batch.pop("attention_mask").bool()
     batch["position_ids"] = torch.arange(real.shape[1]).expand_as(real)

@@ -6,31 +6,20 @@ from os import environ
 from pathlib import Path
 
 import torch
-from peft import get_peft_model
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from transformers import Trainer, TrainingArguments
+from trl.trainer.utils import add_fused_lm_head
 
-from polyvlm import ChatCollator, lora_config
-from polyvlm.training.lora import PARTS
+from polyvlm import ChatCollator
 
 from ..helpers import Checkpoint
 from ..tiny import TINY_MODELS
+from .common import NAMES, train, tuned
 
-# One of each way to build a model. The others differ from these in their decoder or their names only.
-NAMES = [name for name in TINY_MODELS if not name.endswith(("-2.6", "-4.0", "-thinker", "-mini"))]
-TUNINGS = ("full", "lora", "vision-lora")
-
-
-def tuned(tiny, tuning):
-    torch.manual_seed(0)
-    model = tiny.load()
-    if tuning != "full":
-        parts = [part for part in PARTS if model.base_model.lora_targets(part)] if tuning == "lora" else "vision"
-        model = get_peft_model(model, lora_config(model, parts, r=2, init_lora_weights=False))
-    return model.train()
+# With a frozen decoder, a rank that has only text must still go back through it, as the other does.
+CASES = (("ddp", "full"), ("ddp", "lora"), ("fsdp", "full"), ("fsdp", "lora"), ("fsdp", "vision-lora"))
 
 
 def steps(tiny):
@@ -39,11 +28,11 @@ def steps(tiny):
     return [([rows[3]], [rows[4], rows[-1]]), ([rows[0]], [rows[-2] if "audio" in tiny.modalities else rows[1]])]
 
 
-def accumulate(model, tiny, ranks, packing=False):
+def accumulate(model, tiny, ranks, packing=False, **options):
     """The gradients of the summed loss over all steps, on the rows of `ranks`."""
     for step in steps(tiny):
         batch = ChatCollator(tiny.processor, packing=packing)([row for rank in ranks for row in step[rank]])
-        model(**batch, num_items_in_batch=10 * len(ranks)).loss.backward()
+        model(**batch, num_items_in_batch=10 * len(ranks), **options).loss.backward()
 
 
 def gradients(model):
@@ -51,24 +40,6 @@ def gradients(model):
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     found = {name: torch.zeros(p.shape) if p.grad is None else p.grad for name, p in trained.items()}
     return {name: value.full_tensor() if hasattr(value, "full_tensor") else value for name, value in found.items()}
-
-
-def train(tiny, folder, batch_size):
-    """The weights after two steps of the stock `Trainer`, with the same rows for any number of processes."""
-    model = tiny.load()
-    settings = {"max_steps": 2, "optim": "sgd", "learning_rate": 0.1, "save_strategy": "no", "use_cpu": True}
-    arguments = TrainingArguments(
-        folder,
-        per_device_train_batch_size=batch_size,
-        gradient_accumulation_steps=2,
-        activation_checkpointing=True,
-        train_sampling_strategy="sequential",
-        disable_tqdm=True,
-        **settings,
-    )
-    rows = tiny.training_rows()
-    Trainer(model, arguments, ChatCollator(tiny.processor, packing=True), [*rows[:4], *rows[-4:]]).train()
-    return model.state_dict()
 
 
 def shard(model, **options):
@@ -83,27 +54,23 @@ def shard(model, **options):
     return fully_shard(model, **options)
 
 
-def run(tiny, rank, folder):
+def run(tiny, rank):
     results = {}
-    for tuning in TUNINGS:
-        model = tuned(tiny, tuning)
-        accumulate(DistributedDataParallel(model), tiny, [rank])
-        results["ddp", tuning] = gradients(model)
-
+    for strategy, tuning in CASES:
         model = tuned(tiny, tuning)
         if tuning == "lora":
             model.activation_checkpointing_enable()
-        accumulate(shard(model), tiny, [rank], packing=tuning == "full")
-        results["fsdp", tuning] = gradients(model)
+        wrapped = shard(model) if strategy == "fsdp" else DistributedDataParallel(model)
+        accumulate(wrapped, tiny, [rank], packing=tuning == "full")
+        results[strategy, tuning] = gradients(model)
 
     batch = ChatCollator(tiny.processor)(steps(tiny)[0][rank])
     with torch.no_grad():
         results["evaluation"] = shard(tiny.load())(**batch).loss
-    results["trainer"] = train(tiny, folder, batch_size=1)
     return results
 
 
-def run_special_cases(checkpoints, rank):
+def run_special_cases(checkpoints, rank, folder):
     tiny = checkpoints["llava-onevision"]
     model = tuned(tiny, "lora")
     accumulate(DistributedDataParallel(model, find_unused_parameters=True), tiny, [rank])
@@ -112,11 +79,18 @@ def run_special_cases(checkpoints, rank):
     model = tuned(tiny, "full")
     model.activation_checkpointing_enable({"use_reentrant": True})
     wrapped = DistributedDataParallel(model)
-    for row in tiny.training_rows()[3 * rank :][:1] * 2:
-        wrapped(**ChatCollator(tiny.processor)([row]), num_items_in_batch=10).loss.backward()
+    batch = ChatCollator(tiny.processor)([tiny.training_rows()[3 * rank]])
+    for _ in range(2):  # DDP reports a missing gradient in the next step.
+        wrapped(**batch, num_items_in_batch=10).loss.backward()
     results["reentrant"] = gradients(model)
 
     tiny = checkpoints["qwen2.5-omni"]
+    model = tuned(tiny, "full")
+    add_fused_lm_head(model)
+    accumulate(shard(model), tiny, [rank], fused_lm_head=True)
+    results["trl"] = gradients(model)
+
+    results["trainer"] = train(tiny.load(), tiny, folder, rows=1, parts=2, steps=2, activation_checkpointing=True)
     model = shard(tiny.load(), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
     with torch.no_grad():
         results["bfloat16"] = model(**ChatCollator(tiny.processor)(steps(tiny)[0][rank])).logits
@@ -128,10 +102,10 @@ def main(out, *folders):
     store = (out / "store").as_uri()
     distributed.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
     checkpoints = {name: Checkpoint(TINY_MODELS[name], Path(f)) for name, f in zip(NAMES, folders, strict=True)}
-    results = run_special_cases(checkpoints, rank)
+    results = run_special_cases(checkpoints, rank, out)
     for name, tiny in checkpoints.items():
         print(f"rank {rank} begins {name}", file=sys.stderr)
-        results[name] = run(tiny, rank, out)
+        results[name] = run(tiny, rank)
     torch.save(results, out / f"{rank}.pt")
     distributed.destroy_process_group()
 

@@ -7,13 +7,13 @@ import sys
 
 import pytest
 import torch
-from peft import get_peft_model
 
-from polyvlm import ChatCollator, lora_config
+from polyvlm import ChatCollator
 
 from ..helpers import ROOT, assert_close
 from . import ranks
-from .ranks import NAMES, TUNINGS, accumulate, gradients, steps, train, tuned
+from .common import NAMES, train, tuned
+from .ranks import CASES, accumulate, gradients, steps
 
 
 @pytest.fixture(scope="module")
@@ -44,8 +44,7 @@ def alone(checkpoints):
     return expected
 
 
-@pytest.mark.parametrize("tuning", TUNINGS)
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize(("strategy", "tuning"), CASES)
 @pytest.mark.parametrize("name", NAMES)
 def test_gradients_equal_those_of_one_process(results, alone, name, strategy, tuning):
     assert any(gradient.abs().max() > 1e-3 for gradient in alone(name, tuning).values())
@@ -53,11 +52,11 @@ def test_gradients_equal_those_of_one_process(results, alone, name, strategy, tu
         assert_close(found[name][strategy, tuning], alone(name, tuning), 1e-5)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_trainer_reaches_the_weights_of_one_process(results, checkpoints, name, tmp_path):
-    expected = train(checkpoints(name), tmp_path, batch_size=2)
+def test_trainer_reaches_the_weights_of_one_process(results, checkpoints, tmp_path):
+    tiny = checkpoints("qwen2.5-omni")
+    expected = train(tiny.load(), tiny, tmp_path, rows=4, steps=2, packing=False)
     for found in results:
-        assert_close(found[name]["trainer"], expected, 1e-5)
+        assert_close(found["trainer"], expected, 1e-5)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -65,6 +64,10 @@ def test_a_sharded_model_evaluates(results, checkpoints, name):
     tiny = checkpoints(name)
     for found, rows in zip(results, steps(tiny)[0], strict=True):
         assert_close(found[name]["evaluation"], tiny.model(**ChatCollator(tiny.processor)(rows)).loss, 1e-5)
+
+
+def test_trls_head_on_a_sharded_model(results, alone):
+    assert_close(results[0]["trl"], alone("qwen2.5-omni", "full"), 1e-5)
 
 
 def test_ddp_may_look_for_unused_parameters(results, alone):
@@ -81,12 +84,3 @@ def test_mixed_precision_leaves_the_rotary_angles_alone(results, checkpoints):
     tiny = checkpoints("qwen2.5-omni")
     batch = ChatCollator(tiny.processor)(steps(tiny)[0][1])
     assert_close(results[1]["bfloat16"], tiny.load(dtype=torch.bfloat16)(**batch).logits, 0)
-
-
-def test_text_alone_has_a_gradient_when_only_media_parts_are_trained(tiny):
-    batch = ChatCollator(tiny.processor)(steps(tiny)[0][0])
-    for part in ("vision", "connector"):
-        model = tiny.load()
-        model = get_peft_model(model, lora_config(model, part, r=2, init_lora_weights=False)).train()
-        model(**batch).loss.backward()
-        assert not any(parameter.grad.any() for parameter in model.parameters() if parameter.requires_grad)

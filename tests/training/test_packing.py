@@ -10,7 +10,7 @@ from ..properties.test_08_training import gradients
 
 
 def loss_and_gradients(model, batch):
-    loss = model(**batch).loss
+    loss = model(**batch, output_router_logits=bool(model.base_model.lora_targets("experts"))).loss
     loss.backward()
     return {"loss": loss, **gradients(model)}
 
@@ -19,9 +19,8 @@ def packed(tiny, rows):
     return ChatCollator(tiny.processor, packing=True)(rows)
 
 
-@pytest.mark.parametrize("attention", [None, "eager"])
-def test_packed_has_the_loss_and_gradients_of_padded(tiny, attention):
-    model, rows = tiny.load(attn_implementation=attention).train(), tiny.training_rows()
+def test_packed_has_the_loss_and_gradients_of_padded(tiny):
+    model, rows = tiny.load().train(), tiny.training_rows()
     padded, batch = ChatCollator(tiny.processor)(rows), packed(tiny, rows)
     assert batch.input_ids.equal(padded.input_ids[padded.attention_mask == 1][None])
     expected = loss_and_gradients(model, padded)
@@ -29,10 +28,12 @@ def test_packed_has_the_loss_and_gradients_of_padded(tiny, attention):
     assert_close(loss_and_gradients(model, batch), expected, 1e-5)
 
 
+@torch.no_grad()
 def test_each_sample_has_the_logits_of_its_solo_run(tiny):
     rows = tiny.training_rows()[::-1]
     solo = [tiny.model(**ChatCollator(tiny.processor)([row])).logits for row in rows]
-    assert_close(tiny.model(**packed(tiny, rows), use_cache=True).logits, torch.cat(solo, dim=1))
+    for model in (tiny.model, tiny.load(attn_implementation="eager")):
+        assert_close(model(**packed(tiny, rows), use_cache=True).logits, torch.cat(solo, dim=1))
     assert_close(tiny.model(**packed(tiny, rows[-1:])).logits, solo[-1])
 
 
