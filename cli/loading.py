@@ -24,6 +24,11 @@ class Quantization(StrEnum):
     eight_bit = "8bit"
 
 
+def absolute(name: str) -> str:
+    """`name` in a form that means the same from any working directory."""
+    return str(Path(name).resolve()) if Path(name).is_dir() else name
+
+
 def base_of(name: str) -> str | None:
     """The model that the adapter `name` was trained on, or None if `name` is no adapter."""
     if read_json(name, "config.json", {}):
@@ -42,6 +47,8 @@ def load_processor(name: str) -> Any:
             "its adapter_config.json."
         )
     config = read_json(base or name, "config.json", {})
+    if not config and (checkpoints := sorted(path.name for path in Path(name).glob("checkpoint-*"))):
+        raise InputError(f"{name!r} holds no finished model. Pass one of its folders: {', '.join(checkpoints)}.")
     if not config:
         raise InputError(f"{name!r} has no config.json, and is no adapter that names a base model. Check the name.")
     supported = [family.model.config_class.model_type for family in FAMILIES]
@@ -50,7 +57,7 @@ def load_processor(name: str) -> Any:
     return AutoProcessor.from_pretrained(name if not base or read_json(name, "processor_config.json", {}) else base)
 
 
-def load_model(name: str, dtype: str, quantize: Quantization | None = None, device_map: Any = "auto") -> Any:
+def load_model(name: str, dtype: str, quantize: str | None = None, device_map: Any = "auto") -> Any:
     options = {"quantization_config": _quantization_config(name, dtype, quantize)} if quantize else {}
     model, report = AutoModelForCausalLM.from_pretrained(
         name, dtype=str(dtype), device_map=device_map, output_loading_info=True, **options
@@ -60,7 +67,7 @@ def load_model(name: str, dtype: str, quantize: Quantization | None = None, devi
     return model
 
 
-def _quantization_config(name: str, dtype: str, quantize: Quantization) -> BitsAndBytesConfig:
+def _quantization_config(name: str, dtype: str, quantize: str) -> BitsAndBytesConfig:
     if quantize == Quantization.eight_bit:
         return BitsAndBytesConfig(load_in_8bit=True)
     stated = AutoConfig.from_pretrained(base_of(name) or name).dtype if dtype == Precision.auto else str(dtype)

@@ -1,0 +1,52 @@
+"""Acting once among the processes that `torchrun` or `accelerate launch` started, or as the only one."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+import torch
+from accelerate import PartialState, utils  # type: ignore[import-untyped]
+
+
+@contextmanager
+def joined_processes() -> Iterator[None]:
+    joined_before = torch.distributed.is_available() and torch.distributed.is_initialized()
+    several = processes().num_processes > 1
+    try:
+        yield
+    finally:
+        if several and not joined_before:
+            torch.distributed.destroy_process_group()
+
+
+def processes() -> Any:
+    return PartialState(cpu=not has_accelerator())  # Without `cpu`, processes that have no GPU would each train alone.
+
+
+def has_accelerator() -> bool:
+    return torch.accelerator.is_available()
+
+
+def on_main(action: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `action` in the main process. All wait for it, and all get its result or its exception."""
+    outcome: list[Any] = [None, None]
+    if processes().is_main_process:
+        try:
+            outcome[0] = action(*arguments)
+        except Exception as error:
+            outcome[1] = error
+    result, fault = utils.broadcast_object_list(outcome)
+    if fault is not None:
+        raise fault
+    return result
+
+
+def gather(items: list[Any]) -> list[Any]:
+    """The items of all processes."""
+    return utils.gather_object(items)
+
+
+def say(text: str, file: TextIO | None = None) -> None:
+    if processes().is_main_process:
+        print(text, file=file or sys.stdout, flush=True)

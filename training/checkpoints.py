@@ -1,0 +1,70 @@
+"""Telling a whole checkpoint from one that a kill cut short, and taking the model out of it."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+CONFIGS = ("config.json", "adapter_config.json")  # A folder loads as a model once it has one of these.
+# Written last, with the size of every other file.
+_SEAL = "complete.json"
+# What only `Trainer` needs, and PEFT's blank model card.
+_NOT_THE_MODEL = re.compile(
+    rf"(optimizer|scheduler|scaler|rng_state|trainer_state|training_args|pytorch_model_fsdp).*|README.md|{_SEAL}"
+)
+
+
+def list_checkpoints(folder: Path) -> dict[int, Path]:
+    """The checkpoints in `folder` by step, oldest first, whole or not."""
+    found = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in folder.iterdir() if path.is_dir())
+    return dict(sorted((int(name[1]), folder / name[0]) for name in found if name))
+
+
+def seal(checkpoint: Path) -> None:
+    """Mark `checkpoint` as whole, once its files are on the disk."""
+    files = [path for path in checkpoint.rglob("*") if path.is_file() and path.name != _SEAL]
+    for path in files:
+        _flush(path)
+    sizes = {path.relative_to(checkpoint).as_posix(): path.stat().st_size for path in files}
+    write_json(checkpoint / _SEAL, {"checkpoint": checkpoint.name, "sizes": sizes})
+
+
+def is_whole(checkpoint: Path) -> bool:
+    try:
+        sealed = json.loads((checkpoint / _SEAL).read_bytes())
+        intact = all((checkpoint / name).stat().st_size == size for name, size in sealed["sizes"].items())
+        return intact and sealed["checkpoint"] == checkpoint.name
+    except (OSError, ValueError, KeyError):
+        return False
+
+
+def copy_model(checkpoint: Path, folder: Path) -> None:
+    """Copy the weights and the processor. The config goes last, since nothing loads without it."""
+    files = [path.relative_to(checkpoint) for path in checkpoint.rglob("*") if path.is_file()]
+    for file in sorted(files, key=lambda file: file.name in CONFIGS):
+        if not _NOT_THE_MODEL.fullmatch(file.as_posix()):
+            (folder / file).parent.mkdir(exist_ok=True)
+            with replacing(folder / file) as draft:
+                shutil.copyfile(checkpoint / file, draft)
+
+
+def write_json(path: Path, content: object) -> None:
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then takes the place of `path` at once."""
+    draft = path.with_name(f".{path.name}.draft")
+    yield draft
+    _flush(draft)
+    draft.replace(path)
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())

@@ -1,0 +1,72 @@
+"""Trying every row as training will use it, before any weight is loaded."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader
+
+from ..configs.errors import InputError, located
+from .collator import ChatCollator
+from .dataset import Rows, has_no_break_space
+from .trainable import reaches
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Some of a dataset's rows, with `options` for the processor where a row does not set them itself."""
+
+    rows: Rows
+    indices: Sequence[int]
+    options: dict[str, Any]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, position: int) -> dict[str, Any]:
+        row = self.rows[self.indices[position]]
+        return row | {"chat_template_kwargs": self.options | row.get("chat_template_kwargs", {})}
+
+
+class Finding(NamedTuple):
+    row: int
+    fault: str | None = None
+    tokens: int = 0  # Before `max_length` cuts.
+    no_break_space: bool = False
+
+
+def check_rows(
+    selection: Selection, collator: ChatCollator, parts: list[str] | None, workers: int
+) -> Iterator[Finding]:
+    """A finding for each row, in order. Its media is decoded and dropped again."""
+    trials: Any = _Trials(selection, collator, parts)
+    for findings in DataLoader(trials, batch_size=16, num_workers=workers, collate_fn=list):
+        yield from findings
+
+
+@dataclass(frozen=True)
+class _Trials:
+    selection: Selection
+    collator: ChatCollator
+    parts: list[str] | None
+
+    def __len__(self) -> int:
+        return len(self.selection)
+
+    def __getitem__(self, position: int) -> Finding:
+        index = self.selection.indices[position]
+        try:
+            row = self.selection[position]
+            with located(self.selection.rows.place(index)):
+                return Finding(index, None, self._try(row), has_no_break_space(row))
+        except InputError as error:
+            return Finding(index, str(error))
+
+    def _try(self, row: dict[str, Any]) -> int:
+        encoded = ChatCollator(self.collator.processor)._encode(row)
+        tokens = len(encoded.ids)
+        if tokens > (self.collator.max_length or tokens):
+            encoded = self.collator._encode(row)
+        if not reaches({modality for item in encoded.items for modality in item.modalities}, self.parts):
+            raise InputError(f"it has no media that passes through the parts {self.parts}. Train `language` too.")
+        return tokens

@@ -1,0 +1,48 @@
+"""Which weights a run trains."""
+
+from collections.abc import Collection
+from typing import Any
+
+from ..configs.errors import InputError
+from .lora import lora_config
+from .settings import Settings
+
+# The modalities whose rows give a part a gradient. Any row reaches the parts that are not here.
+_REACHED_BY = {"vision": {"image", "video"}, "audio": {"audio"}, "connector": {"image", "video", "audio"}}
+
+
+def reaches(modalities: Collection[str], parts: Collection[str] | None) -> bool:
+    """Whether a row with media of `modalities` passes through any of `parts`."""
+    return parts is None or any(part not in _REACHED_BY or _REACHED_BY[part] & set(modalities) for part in parts)
+
+
+def make_trainable(model: Any, settings: Settings, adapter: str | None) -> Any:
+    """`model` with gradients on what `settings` ask for. `adapter` is one to start from."""
+    from peft import PeftModel, get_peft_model
+
+    if adapter is not None:
+        model = PeftModel.from_pretrained(model, adapter, is_trainable=True)
+        if not settings.full:
+            model.active_peft_config.base_model_name_or_path = model.name_or_path
+            return model
+        model = model.merge_and_unload().requires_grad_(True)
+    if settings.full:
+        return model if settings.parts is None else _freeze_others(model, settings.parts)
+    options = {"r": settings.rank, "lora_alpha": settings.alpha, "lora_dropout": settings.dropout}
+    return get_peft_model(model, lora_config(model, settings.parts or (), **options))
+
+
+def _freeze_others(model: Any, parts: Collection[str]) -> Any:
+    backbone = model.base_model
+    prefixes = {f"{name}.": part for part, names in backbone.parts.items() for name in names}
+    experts = {weight for module in backbone.lora_targets("experts") for weight in module.parameters()}
+    part_of = dict.fromkeys(model.get_output_embeddings().parameters(), "language")
+    for name, weight in backbone.named_parameters():
+        # One part may lie inside another, as a connector inside its tower. The innermost one counts.
+        prefix = max((prefix for prefix in prefixes if f"{name}.".startswith(prefix)), key=len)
+        part_of[weight] = "experts" if weight in experts else prefixes[prefix]
+    if not set(parts) <= (present := set(part_of.values())):
+        raise InputError(f"`parts` is {list(parts)}, but this model has the parts: {', '.join(sorted(present))}.")
+    for weight, part in part_of.items():
+        weight.requires_grad_(weight.requires_grad and part in parts)
+    return model
