@@ -36,8 +36,8 @@ def base_of(name: str) -> str | None:
     return read_json(name, "adapter_config.json", {}).get("base_model_name_or_path")
 
 
-def load_processor(name: str) -> Any:
-    """The processor of `name`, which also shows cheaply that `name` is a model of ours."""
+def check_model(name: str) -> None:
+    """Refuse a `name` that is no model of ours, and no adapter for one. Only configs are read."""
     if _is_missing_folder(name):
         raise InputError(f"there is no folder {name!r}. Pass a model's folder, an adapter's folder or a hub id.")
     base = base_of(name)
@@ -54,7 +54,16 @@ def load_processor(name: str) -> Any:
     supported = [family.model.config_class.model_type for family in FAMILIES]
     if config.get("model_type") not in supported:
         raise InputError(f"{name!r} is a model of type {config.get('model_type')}. Use one of: {', '.join(supported)}.")
-    return AutoProcessor.from_pretrained(name if not base or read_json(name, "processor_config.json", {}) else base)
+    if type(AutoConfig.from_pretrained(base or name)) not in [family.model.config_class for family in FAMILIES]:
+        raise InputError(f"{name!r} is a text-only {config['model_type']}. Use a checkpoint with a vision tower.")
+
+
+def load_processor(name: str) -> Any:
+    """The processor of `name`, which also shows cheaply that `name` is a model of ours."""
+    check_model(name)
+    return AutoProcessor.from_pretrained(
+        name if read_json(name, "processor_config.json", {}) else base_of(name) or name
+    )
 
 
 def load_model(name: str, dtype: str, quantize: str | None = None, device_map: Any = "auto") -> Any:
