@@ -77,12 +77,15 @@ def train(
         _refuse(lora | {"--quantize": quantize}, "--full, which trains no adapter")
     elif not new_adapter:
         _refuse(lora | {"--parts": parts}, "an adapter as MODEL, which is trained further as it is")
+    chosen = _parts(parts) if parts else ["language"] if new_adapter else None
+    if "experts" in (chosen or ()):
+        _refuse({"--dropout": dropout or None}, "the part `experts`, where PEFT has none")
     if eval_split:
         _refuse({"--eval-data": eval_data}, "--eval-split")
     settings = Settings(
         model=absolute(model),
         full=full,
-        parts=_parts(parts) if parts else ["language"] if new_adapter else None,
+        parts=chosen,
         rank=(rank or 16) if new_adapter else None,
         alpha=(alpha or 2 * (rank or 16)) if new_adapter else None,
         dropout=(dropout or 0.0) if new_adapter else None,

@@ -10,11 +10,12 @@ from rich.console import Console
 from rich.progress import track
 
 from ..configs.errors import InputError
-from ..training.checks import Selection, check_rows
+from ..training.checks import Finding, Selection, check_rows
 from ..training.collator import ChatCollator
 from ..training.dataset import Rows, list_faults, no_break_note
 from ..training.run_folder import Faults
 from ..training.settings import Settings
+from ..training.trainable import require_gradient
 from .train_processes import gather, processes, say
 
 
@@ -23,16 +24,31 @@ def describe_file(path: Path) -> dict[str, Any]:
         return {"path": str(path.expanduser().resolve()), "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
 
 
-def find_faults(rows: Rows, collator: ChatCollator, settings: Settings, workers: int) -> dict[int, str]:
-    """Check every row, each in one process, and say what was found. Returns the faults by row."""
+def check_data(
+    datasets: dict[str, Rows], collator: ChatCollator, settings: Settings, workers: int, skip_bad_rows: bool
+) -> Faults:
+    """Try every row, and return the faults of those to leave out."""
+    findings = {name: _check(rows, collator, settings, workers) for name, rows in datasets.items()}
+    faults = {name: {one.row: one.fault for one in found if one.fault} for name, found in findings.items()}
+    for name, rows in datasets.items():
+        if len(faults[name]) == len(rows):
+            raise InputError(f"every row of {rows.name} is bad. Correct the faults above.")
+    if (count := sum(map(len, faults.values()))) and not skip_bad_rows:
+        raise InputError(f"{count:,} bad row(s), listed above. Correct them, or pass `--skip-bad-rows`.")
+    require_gradient(settings.parts, {modality for one in findings["data"] for modality in one.modalities})
+    return faults
+
+
+def _check(rows: Rows, collator: ChatCollator, settings: Settings, workers: int) -> list[Finding]:
+    """Each process takes a share of the rows, and the main one says what they found."""
     state, console = processes(), Console(stderr=True)
     share = Selection(rows, range(state.process_index, len(rows), state.num_processes), settings.processor_kwargs)
     hidden = not (state.is_main_process and console.is_terminal)
-    checked = check_rows(share, collator, settings.parts, workers)
+    checked = check_rows(share, collator, workers)
     own = track(checked, f"Checking {rows.name}", len(share), console=console, transient=True, disable=hidden)
     findings = sorted(gather(list(own)))
 
-    faults = {finding.row: finding.fault for finding in findings if finding.fault}
+    faults = [finding.fault for finding in findings if finding.fault]
     longest = max(finding.tokens for finding in findings)
     cut = sum(finding.tokens > (settings.max_length or longest) for finding in findings)
     say(
@@ -43,8 +59,8 @@ def find_faults(rows: Rows, collator: ChatCollator, settings: Settings, workers:
     if odd := [finding.row for finding in findings if finding.no_break_space]:
         say(no_break_note(rows, odd), sys.stderr)
     if faults:
-        say("\n".join(faults.values()) if not console.is_terminal else list_faults([*faults.values()]), sys.stderr)
-    return faults
+        say(list_faults(faults) if console.is_terminal else "\n".join(faults), sys.stderr)
+    return findings
 
 
 def divide(datasets: dict[str, Rows], skipped: Faults, settings: Settings) -> tuple[Selection, Selection | None]:
@@ -52,9 +68,6 @@ def divide(datasets: dict[str, Rows], skipped: Faults, settings: Settings) -> tu
     good = {
         name: [row for row in range(len(rows)) if row not in skipped.get(name, ())] for name, rows in datasets.items()
     }
-    for name, indices in good.items():
-        if not indices:
-            raise InputError(f"every row of {datasets[name].name} is bad. Correct the faults above.")
 
     def select(name: str, indices: list[int]) -> Selection:
         return Selection(datasets[name], indices, settings.processor_kwargs)

@@ -20,7 +20,7 @@ from ..training.settings import Settings
 from ..training.trainable import make_trainable
 from .loading import Precision, absolute, base_of, load_model
 from .train_callbacks import Checkpoints, Display
-from .train_data import describe_file, divide, find_faults
+from .train_data import check_data, describe_file, divide
 from .train_processes import has_accelerator, joined_processes, on_main, processes, say
 
 
@@ -63,7 +63,7 @@ class Run:
             if earlier and checkpoint:
                 skipped = on_main(self.folder.skipped_rows) if earlier["rows"]["skipped"] else {}
             else:
-                skipped = self._check(datasets, skip_bad_rows)
+                skipped = check_data(datasets, self.collator, self.settings, self.workers, skip_bad_rows)
             training, evaluation = divide(datasets, skipped, self.settings)
             steps = self.settings.total_steps(len(training))
             model = self._load(checkpoint)
@@ -81,14 +81,6 @@ class Run:
                 )
                 self._train(model, training, evaluation, done, checkpoint)
             on_main(self._finish, self.out / f"checkpoint-{steps}", record)
-
-    def _check(self, datasets: dict[str, Rows], skip_bad_rows: bool) -> Faults:
-        faults = {
-            name: find_faults(rows, self.collator, self.settings, self.workers) for name, rows in datasets.items()
-        }
-        if (count := sum(map(len, faults.values()))) and not skip_bad_rows:
-            raise InputError(f"{count:,} bad row(s), listed above. Correct them, or pass `--skip-bad-rows`.")
-        return faults
 
     def _load(self, checkpoint: Path | None) -> Any:
         settings, state = self.settings, processes()

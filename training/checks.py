@@ -9,7 +9,6 @@ from torch.utils.data import DataLoader
 from ..configs.errors import InputError, located
 from .collator import ChatCollator
 from .dataset import Rows, has_no_break_space
-from .trainable import reaches
 
 
 @dataclass(frozen=True)
@@ -32,14 +31,13 @@ class Finding(NamedTuple):
     row: int
     fault: str | None = None
     tokens: int = 0  # Before `max_length` cuts.
+    modalities: frozenset[str] = frozenset()
     no_break_space: bool = False
 
 
-def check_rows(
-    selection: Selection, collator: ChatCollator, parts: list[str] | None, workers: int
-) -> Iterator[Finding]:
+def check_rows(selection: Selection, collator: ChatCollator, workers: int) -> Iterator[Finding]:
     """A finding for each row, in order. Its media is decoded and dropped again."""
-    trials: Any = _Trials(selection, collator, parts)
+    trials: Any = _Trials(selection, collator)
     for findings in DataLoader(trials, batch_size=16, num_workers=workers, collate_fn=list):
         yield from findings
 
@@ -48,7 +46,6 @@ def check_rows(
 class _Trials:
     selection: Selection
     collator: ChatCollator
-    parts: list[str] | None
 
     def __len__(self) -> int:
         return len(self.selection)
@@ -58,15 +55,10 @@ class _Trials:
         try:
             row = self.selection[position]
             with located(self.selection.rows.place(index)):
-                return Finding(index, None, self._try(row), has_no_break_space(row))
+                whole = ChatCollator(self.collator.processor)._encode(row)
+                too_long = len(whole.ids) > (self.collator.max_length or len(whole.ids))
+                used = self.collator._encode(row) if too_long else whole
         except InputError as error:
             return Finding(index, str(error))
-
-    def _try(self, row: dict[str, Any]) -> int:
-        encoded = ChatCollator(self.collator.processor)._encode(row)
-        tokens = len(encoded.ids)
-        if tokens > (self.collator.max_length or tokens):
-            encoded = self.collator._encode(row)
-        if not reaches({modality for item in encoded.items for modality in item.modalities}, self.parts):
-            raise InputError(f"it has no media that passes through the parts {self.parts}. Train `language` too.")
-        return tokens
+        modalities = frozenset(modality for item in used.items for modality in item.modalities)
+        return Finding(index, None, len(whole.ids), modalities, has_no_break_space(row))

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from ..configs.errors import InputError
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -33,6 +35,11 @@ class Settings:
     eval_split: float
     save_steps: int | None
     seed: int
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, float) and not math.isfinite(value):
+                raise InputError(f"--{name.replace('_', '-')} is {value}. Give a finite number.")
 
     def total_steps(self, rows: int) -> int:
         steps_per_epoch = math.ceil(rows / (self.batch_size * self.accumulate * self.processes))

@@ -11,9 +11,10 @@ from .settings import Settings
 _REACHED_BY = {"vision": {"image", "video"}, "audio": {"audio"}, "connector": {"image", "video", "audio"}}
 
 
-def reaches(modalities: Collection[str], parts: Collection[str] | None) -> bool:
-    """Whether a row with media of `modalities` passes through any of `parts`."""
-    return parts is None or any(part not in _REACHED_BY or _REACHED_BY[part] & set(modalities) for part in parts)
+def require_gradient(parts: Collection[str] | None, modalities: set[str]) -> None:
+    """Refuse a run that would learn nothing, because rows with these `modalities` pass through none of `parts`."""
+    if parts and all(part in _REACHED_BY and not _REACHED_BY[part] & modalities for part in parts):
+        raise InputError(f"no row has media that passes through the parts {list(parts)}. Choose other `--parts`.")
 
 
 def make_trainable(model: Any, settings: Settings, adapter: str | None) -> Any:
