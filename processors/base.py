@@ -1,7 +1,8 @@
 """The base processor: from messages or prompts with media to model inputs, for every family."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from os import PathLike
 from typing import Any, ClassVar
 
@@ -10,16 +11,18 @@ from transformers import BatchFeature, ProcessorMixin
 from ..configs.base import MultimodalConfig
 from ..configs.errors import InputError, located
 from ..configs.files import read_json
+from .budget import Budget
 from .marks import protect
 from .media.image import load_image
 from .media.sampling import Timeline, check_sampling, every_frame
 from .media.video import holds_frames, read_video
-from .messages import Media, Message, is_batch, media_of, parse_messages
+from .messages import Media, Message, check_text, is_batch, media_of, parse_messages, texts_of
 from .options import OPTION_GROUPS, TEXT_OPTIONS, VIDEO_OPTIONS, TextOptions, check_names, item_options, split_options
 from .pairing import distribute, locate
 from .rows import Item, Row, Span
 from .template import Template, choose_template
 from .text import TextEncoder
+from .vocabulary import REMEDY, check_vocabulary
 
 
 class MultimodalProcessor(ProcessorMixin):
@@ -45,6 +48,18 @@ class MultimodalProcessor(ProcessorMixin):
         raise NotImplementedError
 
     # What a family may override.
+
+    # The options that ask for more of a frame's detail than the defaults use. With one, no frame is scaled down early.
+    _detail_options: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def _placeholders(self) -> Collection[str]:
+        """The tokens without which the tokenizer cannot write a prompt with media."""
+        return self._markers.values()
+
+    def _count_tokens(self, media: Media, options: dict[str, Any]) -> int:
+        """The placeholders that loaded `media` will take at least, found without preparing its tensors."""
+        return 0
 
     @property
     def _picks_frames_by_rate(self) -> bool:
@@ -85,13 +100,14 @@ class MultimodalProcessor(ProcessorMixin):
     def _load(self, media: Media, options: dict[str, Any]) -> Any:
         if media.modality == "image":
             return load_image(media.source)
+        read = partial(read_video, media.source, may_shrink=options.keys().isdisjoint(self._detail_options))
         if not options.get("do_sample_frames", True):
-            return read_video(media.source, None, None, every_frame)
+            return read(None, None, every_frame)
         num_frames, fps = options.get("num_frames"), options.get("fps")
         if self._picks_frames_by_rate and not holds_frames(media.source):
             check_sampling(num_frames, fps)
             fps = None
-        return read_video(media.source, num_frames, fps, lambda timeline: self._pick_frames(timeline, options))
+        return read(num_frames, fps, lambda timeline: self._pick_frames(timeline, options))
 
     # The interface of transformers' processors.
 
@@ -102,16 +118,26 @@ class MultimodalProcessor(ProcessorMixin):
         processor = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
         if side is not None:
             processor.tokenizer.padding_side = processor.tokenizer.init_kwargs["padding_side"] = side
+        with located(f"checkpoint {str(pretrained_model_name_or_path)!r}"):
+            try:
+                tokens = processor._placeholders
+            except AttributeError as error:
+                raise InputError(f"the tokenizer names no placeholder token ({error}). {REMEDY}") from error
+            check_vocabulary(processor.tokenizer, tokens, cls._read_config(pretrained_model_name_or_path, kwargs))
         return processor
+
+    @classmethod
+    def _read_config(cls, checkpoint: str | PathLike[str], kwargs: dict[str, Any]) -> Any:
+        config = read_json(checkpoint, "config.json", kwargs)
+        return cls._config_class.from_dict(config) if config else None
 
     @classmethod
     def get_processor_dict(
         cls, pretrained_model_name_or_path: str | PathLike[str], **kwargs: Any
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         saved, unused = super().get_processor_dict(pretrained_model_name_or_path, **kwargs)
-        config = read_json(pretrained_model_name_or_path, "config.json", kwargs)
-        parsed = cls._config_class.from_dict(config) if config else None
-        settings = cls._settings(parsed, pretrained_model_name_or_path, kwargs)
+        config = cls._read_config(pretrained_model_name_or_path, kwargs)
+        settings = cls._settings(config, pretrained_model_name_or_path, kwargs)
         return settings | {name: value for name, value in saved.items() if value is not None}, unused
 
     def __call__(
@@ -130,6 +156,8 @@ class MultimodalProcessor(ProcessorMixin):
         for index, row_options in enumerate(self._options_per_row(options, len(prompts))):
             with _row(index, len(prompts)):
                 self._check_modalities(media[index])
+                check_text(prompts[index])
+                self._check_length([prompts[index]], text_options)
                 rows.append(self._encode(protect(prompts[index]), media[index], row_options, text_options))
         return text_options.batch(rows, self.tokenizer)
 
@@ -160,6 +188,7 @@ class MultimodalProcessor(ProcessorMixin):
             with _row(index, len(conversations)):
                 messages = self._parse(conversations[index])
                 if tokenize:
+                    self._check_length(texts_of(messages), text_options)
                     prompt = template.render_marked(messages, self._text(), sanitize, return_assistant_tokens_mask)
                     results.append(self._encode(prompt, media_of(messages), row_options, text_options))
                 else:
@@ -175,6 +204,7 @@ class MultimodalProcessor(ProcessorMixin):
         """One conversation as a row, for `Chat` and `ChatCollator`. `kwargs` are those of `apply_chat_template`."""
         template, text_options, options = self._sort_arguments(**kwargs)
         messages = self._parse(conversation)
+        self._check_length(texts_of(messages), text_options)
         prompt = template.render_marked(messages, self._text(), sanitize=True, with_replies=for_training)
         [options] = self._options_per_row(options, 1)
         return self._encode(prompt, media_of(messages), options, text_options, close_replies=for_training)
@@ -211,6 +241,10 @@ class MultimodalProcessor(ProcessorMixin):
                 f"this model takes no {lacking[0]}. Leave it out; it takes text, {', '.join(self._markers)}."
             )
 
+    def _check_length(self, texts: Sequence[str], text_options: TextOptions) -> None:
+        if not text_options.truncates:
+            Budget(self.tokenizer).check_texts(texts)
+
     def _encode(
         self,
         prompt: str,
@@ -220,16 +254,25 @@ class MultimodalProcessor(ProcessorMixin):
         close_replies: bool = False,
     ) -> Row:
         """The row for a marked prompt and its media."""
+        budget = Budget(self.tokenizer)
+        budget.check_count(len(media))
         for item in media:
             with located(f"{item.modality} part"):
                 if item.source is None:
                     raise InputError(f"it has no source. Give it a `path`, a `url` or the `{item.modality}` itself.")
                 check_names(item.options, self._media_options[item.modality])
-            if item.loaded is None:
-                item.loaded = self._load(item, item_options(options, item.options))
+        for number, item in enumerate(media, 1):
+            own_options = item_options(options, item.options)
+            with located(f"item {number} of {len(media)}") if len(media) > 1 else nullcontext():
+                if item.loaded is None:
+                    item.loaded = self._load(item, own_options)
+                tokens = self._count_tokens(item, own_options)
+            budget.add(item.loaded, tokens)
         parts = self._expand(self._locate(prompt, media), options)
         row = self._text().encode(parts, self._span_ids, text_options.add_special_tokens, close_replies)
-        return text_options.truncate(row, self.tokenizer)
+        row = text_options.truncate(row, self.tokenizer)
+        budget.check_tokens(len(row.ids))
+        return row
 
 
 def _row(index: int, rows: int) -> AbstractContextManager[None]:

@@ -3,6 +3,7 @@
 from os import PathLike
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from transformers import InternVLVideoProcessor
@@ -17,6 +18,7 @@ from .options import VIDEO_OPTIONS, item_options
 from .rows import Item, Span
 
 MAX_FRAMES = 32  # From a video file, unless sampling is asked for.
+_MOST_TILES = 4096  # Far beyond the model's context. The search for a grid takes the square of this.
 _TILING_OPTIONS = ("crop_to_patches", "min_patches", "max_patches")
 
 
@@ -41,6 +43,10 @@ class InternS1Processor(MultimodalProcessor):
     def _markers(self) -> dict[str, str]:
         return {"image": self.tokenizer.context_image_token, "video": self.tokenizer.video_token}
 
+    @property
+    def _placeholders(self) -> tuple[str, ...]:
+        return (self.tokenizer.start_image_token, self.tokenizer.end_image_token, self._markers["image"])
+
     def _template_content(self, parts: list[str | Media]) -> Any:
         texts = [part for part in parts if isinstance(part, str)]
         # The template finds a reply's reasoning only in a string.
@@ -51,34 +57,45 @@ class InternS1Processor(MultimodalProcessor):
             return timeline.spread(MAX_FRAMES)
         return timeline.spread(max(1, int(len(timeline) * options["fps"] / timeline.rate + 1e-9)))
 
+    def _count_tokens(self, media: Media, options: dict[str, Any]) -> int:
+        if media.modality == "video":
+            return len(media.loaded.frames) * self.image_seq_length
+        tiles = self.image_processor.get_number_of_image_patches(*media.loaded.size[::-1], self._tiling(options))
+        return tiles * self.image_seq_length
+
     def _expand(self, parts: list[str | Media], options: dict[str, Any]) -> list[str | Item]:
         def prepare(media: Media) -> Item:
             if media.modality == "image":
                 return self._image(media.loaded, item_options(options, media.options))
-            return self._video([Image.fromarray(frame) for frame in media.loaded.frames])
+            return self._video(media.loaded.frames)
 
         return [part if isinstance(part, str) else prepare(part) for part in parts]
 
-    def _image(self, image: Image.Image, options: dict[str, Any]) -> Item:
+    def _tiling(self, options: dict[str, Any]) -> dict[str, Any]:
         limits = {name: options.get(name, getattr(self.image_processor, name)) for name in _TILING_OPTIONS[1:]}
         for name, value in limits.items():
             require_integer(name, value)
         if limits["min_patches"] > limits["max_patches"]:
             raise InputError(f"`min_patches` is more than `max_patches` in {limits}. Lower the one or raise the other.")
+        if limits["max_patches"] > _MOST_TILES:
+            raise InputError(f"`max_patches` is {limits['max_patches']}. Pass at most {_MOST_TILES}.")
         # The checkpoints' files turn tiling off, and the authors' processor turns it on again.
-        tiles = self._pixels([image], crop_to_patches=options.get("crop_to_patches", True), **limits)
+        return limits | {"crop_to_patches": options.get("crop_to_patches", True)}
+
+    def _image(self, image: Image.Image, options: dict[str, Any]) -> Item:
+        tiles = self._pixels(image, **self._tiling(options))
         tensors = {"pixel_values": tiles, "image_num_tiles": torch.tensor([len(tiles)])}
         return Item(self._tagged_span, [self._span("image", len(tiles))], tensors)
 
-    def _video(self, frames: list[Image.Image]) -> Item:
+    def _video(self, frames: np.ndarray) -> Item:
         # A checkpoint's video settings may name a size and statistics that the tower was not trained on.
-        pixels = self._pixels(frames, crop_to_patches=False)
+        pixels = torch.cat([self._pixels(Image.fromarray(frame), crop_to_patches=False) for frame in frames])
         text = "\n".join(f"Frame{number}: {self._tagged_span}" for number in range(1, len(frames) + 1))
         tensors = {"pixel_values_videos": pixels.flatten(1), "video_num_frames": torch.tensor([len(frames)])}
         return Item(text, [self._span("video", 1)] * len(frames), tensors)
 
-    def _pixels(self, images: list[Image.Image], **options: Any) -> torch.Tensor:
-        return self.image_processor(images, return_tensors="pt", **options)["pixel_values"]
+    def _pixels(self, image: Image.Image, **options: Any) -> torch.Tensor:
+        return self.image_processor([image], return_tensors="pt", **options)["pixel_values"]
 
     @property
     def _tagged_span(self) -> str:

@@ -16,6 +16,7 @@ from .messages import Media
 from .rows import Item, Span
 
 MAX_FRAMES = 32  # From a video file, unless sampling is asked for.
+_LONGEST_STRIP = 8192  # One of several pictures is padded to a square first, which for a strip can be enormous.
 
 
 # `AutoProcessor` finds a class by the name in the checkpoint's files.
@@ -62,6 +63,11 @@ class LlavaOnevisionProcessor(MultimodalProcessor):
     def _pick_frames(self, timeline: Timeline, options: dict[str, Any]) -> list[int]:
         return timeline.spread(MAX_FRAMES)
 
+    def _count_tokens(self, media: Media, options: dict[str, Any]) -> int:
+        if media.modality == "video":
+            return self._geometry.video_tokens(len(media.loaded.frames))
+        return self.num_image_tokens
+
     def _expand(self, parts: list[str | Media], options: dict[str, Any]) -> list[str | Item]:
         alone = sum(isinstance(part, Media) and part.modality == "image" for part in parts) == 1
 
@@ -72,7 +78,7 @@ class LlavaOnevisionProcessor(MultimodalProcessor):
 
     def _image(self, image: Image.Image, tiled: bool) -> Item:
         # The image processor skips tiling only for a sample of several pictures, so a blank one keeps it company.
-        sample = [image] if tiled else [image, Image.new("RGB", (1, 1))]
+        sample = [image] if tiled else [_shorten(image), Image.new("RGB", (1, 1))]
         tiles = self.image_processor([sample], return_tensors="pt")["pixel_values"][0]
         tensors = {
             "pixel_values": tiles,
@@ -92,3 +98,11 @@ class LlavaOnevisionProcessor(MultimodalProcessor):
         # With two axes, a pipeline that batches its inputs joins the frames. With more, it keeps only the first.
         tensors = {"pixel_values_videos": frames.flatten(1), "video_num_frames": torch.tensor([len(frames)])}
         return Item(SPAN, [Span("video", self.video_token, self._geometry.video_tokens(len(frames)))], tensors)
+
+
+def _shorten(image: Image.Image) -> Image.Image:
+    long, short = max(image.size), min(image.size)
+    if long <= max(_LONGEST_STRIP, 2 * short):
+        return image
+    width, height = (math.ceil(side * _LONGEST_STRIP / long) for side in image.size)
+    return image.resize((width, height), Image.Resampling.BICUBIC)

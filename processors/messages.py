@@ -1,5 +1,6 @@
 """Checking chat messages and bringing them into one form, in which content is a list of texts and `Media`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,15 @@ from ..configs.base import TOKEN_TYPES
 from ..configs.errors import InputError, located
 
 Message = dict[str, Any]
+
+# OpenAI's kinds of part, and the two that servers have added: the modality, and the key of the source.
+_NESTED_PARTS = {
+    "image_url": ("image", "url"),
+    "video_url": ("video", "url"),
+    "audio_url": ("audio", "url"),
+    "input_audio": ("audio", "data"),
+}
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(eq=False)
@@ -41,13 +51,27 @@ def media_of(messages: Sequence[Message]) -> list[Media]:
     return [part for message in messages for part in message["content"] if isinstance(part, Media)]
 
 
+def texts_of(messages: Sequence[Message]) -> list[str]:
+    return [part for message in messages for part in message["content"] if isinstance(part, str)]
+
+
+def check_text(text: str) -> str:
+    """`text`, if a tokenizer can take it."""
+    if found := _SURROGATE.search(text):
+        raise InputError(
+            f"its text has the lone surrogate {found[0]!r} at position {found.start()}. Decode it with the encoding "
+            "that it was saved in."
+        )
+    return text
+
+
 def _without_nones(entry: Mapping[str, Any]) -> dict[str, Any]:
     # `datasets` gives every dict of a column all keys, with None for those it did not have.
     return {key: value for key, value in entry.items() if value is not None}
 
 
 def _parse_message(message: Any) -> Message:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
         raise InputError("it has no `role`. Write it as {'role': 'user', 'content': ...}.")
     fields = _without_nones(message)
     if "content" not in fields and "tool_calls" not in fields:
@@ -57,28 +81,25 @@ def _parse_message(message: Any) -> Message:
         content = [content]
     if not isinstance(content, list | tuple):
         raise InputError(f"its `content` is a {type(content).__name__}. Give a string or a list of parts.")
-    return fields | {"content": [_parse_part(part) for part in content]}
+    return fields | {"role": check_text(fields["role"]), "content": [_parse_part(part) for part in content]}
 
 
 def _parse_part(part: Any) -> str | Media:
     if isinstance(part, str | Media):
-        return part
+        return check_text(part) if isinstance(part, str) else part
     if not isinstance(part, Mapping):
         raise InputError(f"a part is a {type(part).__name__}. Write it as {{'type': 'image', 'image': ...}}.")
     fields = _without_nones(part)
     kind = fields.pop("type", None)
+    if not isinstance(kind, str) or kind not in ("text", *_NESTED_PARTS, *TOKEN_TYPES):
+        raise InputError(f"a part has the type {kind!r}. Use one of: text, {', '.join(TOKEN_TYPES)}.")
     if kind == "text":
         if not isinstance(fields.get("text"), str):
             raise InputError("a text part has no string under `text`. Write it as {'type': 'text', 'text': ...}.")
-        return fields["text"]
-    if kind == "image_url":
-        url = fields.get("image_url")
-        return Media("image", url.get("url") if isinstance(url, Mapping) else url)
-    if kind == "input_audio":
-        sound = fields.get("input_audio")
-        return Media("audio", sound.get("data") if isinstance(sound, Mapping) else sound)
-    if not isinstance(kind, str) or kind not in TOKEN_TYPES:
-        raise InputError(f"a part has the type {kind!r}. Use one of: text, {', '.join(TOKEN_TYPES)}.")
+        return check_text(fields["text"])
+    if kind in _NESTED_PARTS:
+        (modality, key), source = _NESTED_PARTS[kind], fields.get(kind)
+        return Media(modality, source.get(key) if isinstance(source, Mapping) else source)
     sources = [fields.pop(key) for key in (kind, "path", "url", "base64") if key in fields]
     if len(sources) > 1:
         raise InputError(f"one {kind} part names {len(sources)} sources. Give each a part of its own.")

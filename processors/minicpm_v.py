@@ -52,6 +52,7 @@ class MiniCPMVProcessor(MultimodalProcessor):
 
     _config_class = MiniCPMVConfig
     _media_options = {"image": _PICTURE_OPTIONS, "video": (*_PICTURE_OPTIONS, *VIDEO_OPTIONS, *_GROUP_OPTIONS)}
+    _detail_options = ("max_slice_nums",)
 
     def __init__(
         self,
@@ -96,6 +97,10 @@ class MiniCPMVProcessor(MultimodalProcessor):
     def _markers(self) -> dict[str, str]:
         markers = {"image": IMAGE_MARKER, "video": VIDEO_MARKER}
         return {modality: markers[modality] for modality in self._release.modalities}
+
+    @property
+    def _placeholders(self) -> tuple[str, ...]:
+        return (PLACEHOLDER, "<image>", "</image>", "<slice>", "</slice>")
 
     def _template_content(self, parts: list[str | Media]) -> str:
         return "\n".join(self._markers[part.modality] if isinstance(part, Media) else part for part in parts)
@@ -178,6 +183,22 @@ class MiniCPMVProcessor(MultimodalProcessor):
 
     # Views.
 
+    def _count_tokens(self, media: Media, options: dict[str, Any]) -> int:
+        if "temporal_ids" in options:  # These may join frames of several items.
+            return 0
+        if media.modality == "image":
+            groups, (width, height) = 1, media.loaded.size
+        else:
+            groups, (height, width) = len(self._times(media, media.loaded, options)), media.loaded.frames.shape[1:3]
+        columns, rows = self.image_processor.grid(width, height, self._max_slices(media.modality, options)) or (0, 0)
+        return groups * (1 + columns * rows) * self.image_processor.image_feature_size
+
+    def _max_slices(self, modality: str, options: dict[str, Any]) -> int:
+        most = self.image_processor.max_slice_nums
+        if modality == "video":
+            most = min(most, 1 if self._release.groups_frames else 2)
+        return options.get("max_slice_nums", most)
+
     def _expand(self, parts: list[str | Media], options: dict[str, Any]) -> list[str | Item]:
         groups = iter(self._group([part for part in parts if isinstance(part, Media)], options))
         expanded: list[Any] = []
@@ -198,11 +219,9 @@ class MiniCPMVProcessor(MultimodalProcessor):
 
     def _item(self, modality: str, groups: list[Group], options: dict[str, Any]) -> Item:
         images = self.image_processor
-        max_slices, numbered = images.max_slice_nums, images.use_image_id
-        if modality == "video":
-            max_slices, numbered = min(max_slices, 1 if self._release.groups_frames else 2), False
-        max_slices = options.get("max_slice_nums", max_slices)
-        numbered = options.get("use_image_id", numbered) and self._release.numbers_images
+        max_slices = self._max_slices(modality, options)
+        numbered = options.get("use_image_id", images.use_image_id and modality == "image")
+        numbered = numbered and self._release.numbers_images
 
         spans: list[Span] = []
         texts, views, pixels = [], [], []

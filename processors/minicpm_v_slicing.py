@@ -37,12 +37,17 @@ class MiniCPMVImageProcessor(ImageProcessingMixin):
         self.slice_mode, self.use_image_id = slice_mode, use_image_id
         self.norm_mean, self.norm_std = list(norm_mean), list(norm_std)
 
-    def slice(self, image: Image.Image, max_slices: int) -> tuple[list[Image.Image], tuple[int, int] | None]:
-        """The picture's views, and the grid of its slices if it has any."""
+    def grid(self, width: int, height: int, max_slices: int) -> tuple[int, int] | None:
+        """The columns and rows of a picture's slices, if it has any."""
         require_integer("max_slice_nums", max_slices)
+        slicer = Slicer(self.scale_resolution, self.patch_size, max_slices)
+        return slicer.grid(width, height) if self.slice_mode else None
+
+    def slice(self, image: Image.Image, max_slices: int) -> tuple[list[Image.Image], tuple[int, int] | None]:
+        """The picture's views, and their `grid`."""
+        grid = self.grid(*image.size, max_slices)
         if self.slice_mode:
-            slicer = Slicer(self.scale_resolution, self.patch_size, max_slices)
-            return slicer.views(image), slicer.grid(*image.size)
+            return Slicer(self.scale_resolution, self.patch_size, max_slices).views(image), grid
         if min(image.size) < self.patch_size:
             raise InputError(f"a picture of {image.size} is less than one patch. Enlarge it, or turn `slice_mode` on.")
         return [image], None

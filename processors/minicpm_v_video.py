@@ -53,9 +53,11 @@ def temporal_groups(video: Video, options: Mapping[str, Any], by_recipe: bool) -
     if "group_size" in options:
         size = _group_option(options, "group_size")
 
-    steps = np.arange(0, video.duration, TIME_STEP)
+    # The nearest step of `np.arange(0, duration, TIME_STEP)`, without making them all.
+    near = (np.floor(video.times / TIME_STEP)[:, None] + (0, 1)).clip(0, math.ceil(video.duration / TIME_STEP) - 1)
+    steps = near[np.arange(count), np.abs(near * TIME_STEP - video.times[:, None]).argmin(1)] * TIME_STEP
     # Truncating the quotient makes some ids one too low (4.3 s gives 42). The authors' recipe does the same.
-    ids = [int(steps[np.abs(steps - time).argmin()] / TIME_STEP) for time in video.times]
+    ids = [int(step / TIME_STEP) for step in steps]
     return [ids[start : start + size] for start in range(0, count, size)]
 
 

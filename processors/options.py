@@ -36,9 +36,13 @@ class TextOptions:
         if self.padding == "max_length" and self.max_length is None:
             raise InputError("`padding='max_length'` needs `max_length`.")
 
+    @property
+    def truncates(self) -> bool:
+        return self.truncation not in (False, "do_not_truncate")
+
     def truncate(self, row: Row, tokenizer: PreTrainedTokenizerBase) -> Row:
         limit = self.max_length or tokenizer.model_max_length
-        if self.truncation in (False, "do_not_truncate") or len(row.ids) <= limit:
+        if not self.truncates or len(row.ids) <= limit:
             return row
         start = len(row.ids) - limit if tokenizer.truncation_side == "left" else 0
         short = row.cut(start, start + limit)
@@ -70,7 +74,7 @@ TEXT_OPTIONS = tuple(field.name for field in fields(TextOptions))
 
 
 def check_names(options: Mapping[str, Any], known: Collection[str]) -> None:
-    if unknown := sorted(options.keys() - set(known)):
+    if unknown := sorted(options.keys() - set(known), key=str):
         raise InputError(f"the option `{unknown[0]}` is unknown here. The options are: {', '.join(known) or 'none'}.")
 
 
@@ -84,6 +88,8 @@ def split_options(kwargs: Mapping[str, Any], media_names: Collection[str]) -> tu
     """The text options and the media options among `kwargs`, which may be nested as in transformers."""
     options = {name: value for name, value in kwargs.items() if name not in OPTION_GROUPS and value is not None}
     for group in OPTION_GROUPS:
+        if not isinstance(kwargs.get(group) or {}, Mapping):
+            raise InputError(f"`{group}` is a {type(kwargs[group]).__name__}. Pass a dict of options.")
         options |= {name: value for name, value in (kwargs.get(group) or {}).items() if value is not None}
     check_names(options, (*TEXT_OPTIONS, *media_names))
     text = TextOptions(**{name: options.pop(name) for name in TEXT_OPTIONS if name in options})

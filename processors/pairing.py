@@ -8,9 +8,10 @@ from PIL import Image
 
 from ..configs.errors import InputError
 from .marks import any_of
+from .media.audio import holds_samples
 from .messages import Media
 
-_PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
+_PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".avif", ".heic")
 _BATCH_AXES = {"image": 4, "video": 5}
 
 
@@ -72,6 +73,8 @@ def _as_list(modality: str, value: Any) -> list[Any]:
 
 def _is_item(modality: str, value: Any) -> bool:
     if isinstance(value, list | tuple):
+        if modality == "audio":
+            return holds_samples(value)
         return modality == "video" and len(value) > 0 and all(map(_is_frame, value))
     return value is not None and getattr(value, "ndim", 0) != _BATCH_AXES.get(modality)
 

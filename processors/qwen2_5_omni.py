@@ -2,6 +2,8 @@
 
 import math
 import warnings
+from contextlib import ExitStack
+from dataclasses import replace
 from itertools import groupby
 from os import PathLike
 from typing import Any, NamedTuple
@@ -10,14 +12,15 @@ import numpy as np
 import torch
 from PIL import Image
 from transformers import BatchFeature
+from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from ..configs.errors import InputError, located, require_integer
 from ..configs.qwen2_5_omni import Qwen2_5OmniConfig, audio_tokens
 from .base import MultimodalProcessor
 from .marks import SPAN
-from .media.audio import holds_samples, load_audio, load_track
+from .media.audio import holds_samples, read_audio, read_track
 from .media.sampling import Timeline, check_sampling
-from .media.sources import describe
+from .media.sources import describe, open_source
 from .media.video import Video, count_frames, holds_frames
 from .messages import Media, Message
 from .options import VIDEO_OPTIONS, item_options
@@ -29,6 +32,7 @@ MAX_FRAMES = 128  # From a video file, unless sampling is asked for.
 MAX_VIDEO_TOKENS = 16384  # The frames of such a file are shrunk to fit.
 FRAME_PIXELS = (128 * 28 * 28, 768 * 28 * 28)  # The checkpoints' files hold the limits for pictures only.
 _MAX_ASPECT = 200  # transformers' preprocessors refuse a thinner strip.
+_LONGEST_STRIP = 50_000  # Widened, a longer one would have more pixels than any picture keeps.
 _PIXEL_OPTIONS = ("min_pixels", "max_pixels")
 _SOUND_FLAGS = ("use_audio_in_video", "load_audio_from_video")  # The authors' name, and transformers'.
 
@@ -49,6 +53,7 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
         "video": (*_PIXEL_OPTIONS, *VIDEO_OPTIONS, *_SOUND_FLAGS, "audio_track", "sampling_rate"),
         "audio": ("sampling_rate",),
     }
+    _detail_options = _PIXEL_OPTIONS
 
     def __init__(
         self,
@@ -100,7 +105,13 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
             return super()._load(media, options)
         if media.modality == "audio":
             return self._load_sound(media.source, options)
+        with ExitStack() as stack:
+            if not holds_frames(media.source):  # Frames and sound come from one download, or one pass over a stream.
+                with located(f"video {describe(media.source)}"):
+                    media = replace(media, source=stack.enter_context(open_source(media.source)))
+            return self._load_clip(media, options)
 
+    def _load_clip(self, media: Media, options: dict[str, Any]) -> Clip:
         fps = options.get("fps", DEFAULT_FPS)
         check_sampling(None, fps)
         if holds_frames(media.source) and getattr(media.source, "times", None) is None:
@@ -114,7 +125,7 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
         if heard and "audio_track" in options:
             sound = self._load_sound(options["audio_track"], options)
         elif heard and not holds_frames(media.source):
-            sound = load_track(media.source, self.feature_extractor.sampling_rate)
+            sound = read_track(media.source, self.feature_extractor.sampling_rate, self._check_seconds)
         elif heard is None and "audio_track" in options:
             warnings.warn("A video's `audio_track` is not heard without `use_audio_in_video=True`.", stacklevel=1)
         return Clip(video, fps, sound)
@@ -122,7 +133,46 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
     def _load_sound(self, source: Any, options: dict[str, Any]) -> np.ndarray:
         if "sampling_rate" in options and holds_samples(source):
             source = {"array": source, "sampling_rate": options["sampling_rate"]}
-        return load_audio(source, self.feature_extractor.sampling_rate)
+        return read_audio(source, self.feature_extractor.sampling_rate, self._check_seconds)
+
+    def _check_seconds(self, seconds: float) -> None:
+        length = self._sound_tokens(round(seconds * self.feature_extractor.sampling_rate))
+        if length > (limit := self.tokenizer.model_max_length):
+            raise InputError(
+                f"it lasts at least {seconds:.0f} s, and the model's {limit} tokens hold "
+                f"{seconds * limit / length:.0f} s. Split it into shorter parts."
+            )
+
+    # Counting.
+
+    def _count_tokens(self, media: Media, options: dict[str, Any]) -> int:
+        if media.modality == "audio":
+            return self._sound_tokens(len(media.loaded))
+        if media.modality == "image":
+            patches, size, sound = 1, media.loaded.size, None
+        else:
+            frames, sound = media.loaded.video.frames, media.loaded.sound
+            patches, size = self._temporal_patches(media), frames.shape[1:3]
+        side = self.image_processor.patch_size * self.image_processor.merge_size
+        area = math.prod(smart_resize(*_widened(size), side, *self._pixel_limits(media, options).values()))
+        return patches * area // side**2 + (0 if sound is None else self._sound_tokens(len(sound)))
+
+    def _sound_tokens(self, samples: int) -> int:
+        return audio_tokens(math.ceil(samples / self.feature_extractor.hop_length))
+
+    def _temporal_patches(self, media: Media) -> int:
+        return math.ceil(len(media.loaded.video.frames) / self.video_processor.temporal_patch_size)
+
+    def _pixel_limits(self, media: Media, options: dict[str, Any]) -> dict[str, int]:
+        """The least and the most pixels of a picture or a frame."""
+        if media.modality == "image":
+            size = self.image_processor.size
+            return _override_limits(options, size["shortest_edge"], size["longest_edge"])
+        (least, most), videos = FRAME_PIXELS, self.video_processor
+        if not holds_frames(media.source) and not options.keys() & set(VIDEO_OPTIONS):
+            per_patch = MAX_VIDEO_TOKENS // self._temporal_patches(media)
+            most = min(most, per_patch * (videos.patch_size * videos.merge_size) ** 2)
+        return _override_limits(options, least, most)
 
     # Expansion.
 
@@ -142,7 +192,7 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
 
     def _image(self, media: Media, options: dict[str, Any]) -> Item:
         images = self.image_processor
-        size = _pixel_limits(options, images.size["shortest_edge"], images.size["longest_edge"])
+        size = self._pixel_limits(media, options)
         tensors = dict(images([_widen(media.loaded)], size=size, return_tensors="pt"))
         length = int(tensors["image_grid_thw"].prod()) // images.merge_size**2
         return Item(SPAN, [self._span("image", length)], tensors)
@@ -150,15 +200,12 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
     def _video(self, media: Media, options: dict[str, Any]) -> Item:
         clip, videos = media.loaded, self.video_processor
         times = frame_pair_times(clip.video, clip.fps, videos.temporal_patch_size, self.position_id_per_seconds)
-        least, most = FRAME_PIXELS
-        if not holds_frames(media.source) and not options.keys() & set(VIDEO_OPTIONS):
-            most = min(most, MAX_VIDEO_TOKENS // len(times) * (videos.patch_size * videos.merge_size) ** 2)
         frames = np.require(clip.video.frames, requirements=("C", "W"))
-        if _too_thin(frames.shape[1:3]):
+        if _widened(frames.shape[1:3]) != frames.shape[1:3]:
             frames = np.stack([np.asarray(_widen(Image.fromarray(frame))) for frame in frames])
         pixels = videos(
             [torch.from_numpy(frames).permute(0, 3, 1, 2)],
-            size=_pixel_limits(options, least, most),
+            size=self._pixel_limits(media, options),
             input_data_format="channels_first",
             do_sample_frames=False,
             return_tensors="pt",
@@ -186,11 +233,6 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
             raise InputError(
                 f"its sound lasts {1000 * seconds:.0f} ms and gives no token. Pass more than {shortest} ms."
             )
-        if length > (limit := self.tokenizer.model_max_length):
-            raise InputError(
-                f"its sound lasts {seconds:.0f} s, and the model's {limit} tokens hold "
-                f"{seconds * limit / length:.0f} s. Split it into shorter parts."
-            )
         # The model was trained on clips followed by minutes of zeros. Past these few, no frame sees the clip.
         padded = np.pad(samples, (0, frames * mel.hop_length - len(samples) + 2 * mel.n_fft))
         features = mel(padded, sampling_rate=mel.sampling_rate, max_length=len(padded), return_tensors="pt")
@@ -201,7 +243,7 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
         return tensors, length
 
 
-def _pixel_limits(options: dict[str, Any], least: int, most: int) -> dict[str, int]:
+def _override_limits(options: dict[str, Any], least: int, most: int) -> dict[str, int]:
     for name in options.keys() & set(_PIXEL_OPTIONS):
         require_integer(name, options[name])
     most = options.get("max_pixels", max(most, options.get("min_pixels", 0)))
@@ -212,12 +254,13 @@ def _pixel_limits(options: dict[str, Any], least: int, most: int) -> dict[str, i
     return {"shortest_edge": least, "longest_edge": most}
 
 
-def _too_thin(sides: tuple[int, ...]) -> bool:
-    return max(sides) > _MAX_ASPECT * min(sides)
+def _widened(sides: tuple[int, ...]) -> tuple[int, int]:
+    """A size near `sides` that is not too thin."""
+    short = max(min(sides), math.ceil(min(max(sides), _LONGEST_STRIP) / _MAX_ASPECT))
+    first, second = (min(max(side, short), _MAX_ASPECT * short) for side in sides)
+    return first, second
 
 
 def _widen(image: Image.Image) -> Image.Image:
-    if not _too_thin(image.size):
-        return image
-    shortest = math.ceil(max(image.size) / _MAX_ASPECT)
-    return image.resize((max(image.width, shortest), max(image.height, shortest)), Image.Resampling.BICUBIC)
+    size = _widened(image.size)
+    return image if size == image.size else image.resize(size, Image.Resampling.BICUBIC)

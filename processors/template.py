@@ -8,12 +8,13 @@ from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from ..configs.errors import InputError
-from .marks import protect
+from .marks import PROBE, protect
 from .messages import Media, Message
 from .replies import mark_replies
 from .text import TextEncoder
 
 _RENDER_ARGUMENTS = ("add_generation_prompt", "continue_final_message")
+_USUAL_ROLES = ("system", "user", "assistant")
 _FEATURES = ("documents", "enable_thinking", "load_audio_from_video", "tools")  # Any model can do without these.
 
 
@@ -43,8 +44,19 @@ class Template:
         variables = {**self.defaults, **self.variables}
         try:
             return render_jinja_template([conversation], chat_template=self.source, **variables)[0][0]
-        except TemplateError as error:
-            raise InputError(f"the chat template refuses these messages: {error}.") from error
+        except (TemplateError, TypeError) as error:  # The second comes from a field of the wrong type.
+            raise InputError(f"the chat template refuses these messages: {error}. Correct them.") from error
+
+    def check_roles(self, messages: Sequence[Message]) -> None:
+        """Refuse a role whose messages the template leaves out, as some do with one that they do not know."""
+        for role, index in {message["role"]: index for index, message in enumerate(messages)}.items():
+            if role in _USUAL_ROLES or f"'{role}'" in self.source or f'"{role}"' in self.source:
+                continue
+            probed = [*messages[:index], messages[index] | {"content": [PROBE]}, *messages[index + 1 :]]
+            if PROBE not in self.render(probed):
+                raise InputError(
+                    f"message {index}: the chat template drops the role {role!r}. Use {', '.join(_USUAL_ROLES)}."
+                )
 
     def render_marked(self, messages: Sequence[Message], text: TextEncoder, sanitize: bool, with_replies: bool) -> str:
         """The prompt with the caller's control tokens escaped and, if asked, the replies marked."""
@@ -52,6 +64,7 @@ class Template:
         safe = [protect(message, in_reply if message["role"] == "assistant" else anywhere) for message in messages]
         template = replace(self, variables=protect(self.variables, anywhere))
         prompt = template.render(safe)
+        template.check_roles(safe)
         return mark_replies(prompt, safe, template.render, text.control) if with_replies else prompt
 
 

@@ -9,7 +9,7 @@ import torch
 
 from polyvlm import InputError
 
-from .helpers import encode, image, picture, reply, user, video
+from .helpers import encode, image, picture, reply, user, video, write_video
 
 
 @pytest.mark.parametrize(
@@ -22,6 +22,8 @@ from .helpers import encode, image, picture, reply, user, video
         ([{"role": "user", "content": 3}], "`content` is a int"),
         ([user(picture(9, 9))], "a part is a Image"),
         ([user("Hi"), {"role": "assistant", "tool_calls": [{"name": "now"}]}], "would drop `tool_calls`"),
+        ([user("caf\udce9")], "lone surrogate"),
+        ([user(image(9, 9), {"type": "image", "image": b"?"})], "item 2 of 2: image given as bytes"),
         ([user({"type": "picture"})], "the type 'picture'"),
         ([user({"type": "text"})], "no string under `text`"),
         ([user({"type": "image"})], "has no source"),
@@ -57,6 +59,14 @@ def test_options_that_cannot_be_followed(onevision, options, cause):
         onevision.inputs([[user("Hi")], [user("Hello")]], **options)
 
 
+def test_a_role_that_the_template_drops(onevision):
+    template = "{% for m in messages if m.role == 'user' %}{{ m.content[0].text }}{% endfor %}"
+    chat = [user("Hi"), {"role": "human", "content": "Hello"}]
+    with pytest.raises(InputError, match="message 1: the chat template drops the role 'human'"):
+        onevision.inputs(chat, chat_template=template)
+    assert "Hello" in onevision.processor.decode(onevision.inputs(chat).input_ids[0])
+
+
 def test_padding_options(onevision):
     chats = [[user("Hi")], [user("Hello")]]
     assert onevision.inputs(chats, padding="max_length", max_length=50).input_ids.shape == (2, 50)
@@ -86,6 +96,8 @@ def test_parts_in_the_openai_form(onevision, tmp_path):
     expected = onevision.inputs([user(image(50, 40))]).pixel_values
     for value in (url, {"url": url, "detail": "high"}):
         assert onevision.inputs([user({"type": "image_url", "image_url": value})]).pixel_values.equal(expected)
+    clip = write_video(tmp_path / "a.mp4", 3, fps=1)
+    assert onevision.inputs([user({"type": "video_url", "video_url": {"url": clip}})]).video_num_frames == 3
 
 
 def test_every_nesting_of_videos(onevision):

@@ -1,17 +1,20 @@
 """Reading sound as mono samples at a given rate."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain
+from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 
 from ...configs.errors import InputError, located, require_integer
-from .container import MissingStream, open_stream
+from .audio_file import LengthCheck, Samples, decode_audio
+from .container import MissingStream
 from .sources import describe, open_source, to_array
 
-_MOST_CHANNELS = 8
+_MOST_CHANNELS = 64  # In an array. More of them are rather a spectrogram.
+_LOUDEST = 1000  # Floats may pass 1, but beyond this they are on the scale of integers.
+_BLOCK = 2**16
 
 
 def load_audio(source: Any, sampling_rate: int = 16000) -> np.ndarray:
@@ -20,83 +23,58 @@ def load_audio(source: Any, sampling_rate: int = 16000) -> np.ndarray:
     `source` is a sound or video file in any form that `load_image` takes, an array or tensor that already has this
     rate, or a dict with an `array` and its `sampling_rate`.
     """
+    return read_audio(source, sampling_rate)
+
+
+def read_audio(source: Any, rate: int, check: LengthCheck | None = None) -> np.ndarray:
+    """`load_audio`, where `check` may refuse a duration before the samples are read."""
     with located(f"audio {describe(source)}"):
-        return _read(source, sampling_rate)
+        require_integer("sampling_rate", rate)
+        samples = Samples(rate, check)
+        if isinstance(source, Mapping) and "array" in source:
+            _add_array(samples, source["array"], source.get("sampling_rate"))
+        elif holds_samples(source):
+            _add_array(samples, source, rate)
+        else:
+            with open_source(source) as file:
+                decode_audio(file, samples)
+        return samples.finish()
 
 
-def load_track(video: Any, sampling_rate: int) -> np.ndarray | None:
-    """The sound of a video file, or None if it has none."""
-    with located(f"the sound of video {describe(video)}"):
+def read_track(video: Any, rate: int, check: LengthCheck | None = None) -> np.ndarray | None:
+    """The sound of a video file from the time of its first frame on, or None if it has none."""
+    with located(f"the sound of video {describe(video)}"), open_source(video) as file:
+        samples = Samples(rate, check)
         try:
-            return _read(video, sampling_rate)
+            delay = round(rate * decode_audio(file, samples))
         except MissingStream:
             return None
+        sound = samples.finish()
+        samples.check((len(sound) + delay) / rate)
+        return np.pad(sound, (delay, 0)) if delay > 0 else sound[-delay:] if len(sound) > -delay else None
 
 
 def holds_samples(source: Any) -> bool:
     """Whether `source` is bare samples, without a rate. `datasets` returns an array as a list."""
     return isinstance(source, np.ndarray | torch.Tensor) or (
-        isinstance(source, list) and len(source) > 0 and isinstance(source[0], float)
+        isinstance(source, list) and len(source) > 0 and isinstance(source[0], Real)
     )
 
 
-def _read(source: Any, rate: int) -> np.ndarray:
+def _add_array(samples: Samples, source: Any, rate: Any) -> None:
     require_integer("sampling_rate", rate)
-    if isinstance(source, Mapping) and "array" in source:
-        samples = _convert_rate(_from_array(source["array"]), source.get("sampling_rate"), rate)
-    elif holds_samples(source):
-        samples = _from_array(source)
-    else:
-        with open_source(source) as file, open_stream(file, "audio") as (container, stream):
-            samples = _resample(_decode(container, stream), rate)
-    if len(samples) == 0 or not np.isfinite(samples).all():
-        raise InputError("it has no samples, or some are NaN or infinite. Check how it was recorded or computed.")
-    return samples
-
-
-def _from_array(source: Any) -> np.ndarray:
-    array = to_array(source) if isinstance(source, torch.Tensor) else np.asarray(source)
+    array = to_array(source)
     if array.dtype.kind != "f" and array.dtype not in (np.int16, np.int32):
         raise InputError(f"its samples are {array.dtype}. Pass floats from -1 to 1, int16 or int32.")
     if array.ndim not in (1, 2) or (array.ndim == 2 and not 0 < min(array.shape) <= _MOST_CHANNELS):
-        raise InputError(f"its shape is {array.shape}. Pass (samples,), or up to 8 channels first or last.")
-    if array.dtype.kind == "i":
-        array = array / -float(np.iinfo(array.dtype).min)
-    return (array if array.ndim == 1 else array.mean(int(np.argmin(array.shape)))).astype(np.float32)
-
-
-def _convert_rate(samples: np.ndarray, own_rate: Any, rate: int) -> np.ndarray:
-    require_integer("sampling_rate", own_rate)
-    if own_rate == rate or len(samples) == 0:
-        return samples
-    import av
-
-    frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
-    frame.sample_rate = own_rate
-    return _resample([frame], rate)
-
-
-def _decode(container: Any, stream: Any) -> Iterator[Any]:
-    """The stream's frames. A damaged packet is an error unless only the end of the file follows it."""
-    import av
-
-    damage = None
-    for packet in container.demux(stream):
-        try:
-            frames = packet.decode()
-        except av.FFmpegError as error:
-            damage = error
-            continue
-        if damage and frames and packet.size:
-            raise damage
-        yield from frames
-
-
-def _resample(frames: Iterable[Any], rate: int) -> np.ndarray:
-    import av
-
-    resampler = av.AudioResampler(format="flt", rate=rate)
-    blocks = [np.zeros(0, dtype=np.float32)]
-    for frame in chain(frames, [None]):  # None drains the resampler.
-        blocks += [block.to_ndarray().reshape(block.samples, -1).mean(1) for block in resampler.resample(frame)]
-    return np.concatenate(blocks)
+        raise InputError(
+            f"its shape is {array.shape}. Pass (samples,), or up to {_MOST_CHANNELS} channels first or last."
+        )
+    channels = array[None] if array.ndim == 1 else array if len(array) <= array.shape[1] else array.T
+    samples.check(channels.shape[1] / rate)
+    for start in range(0, channels.shape[1], _BLOCK):
+        block = channels[:, start : start + _BLOCK]
+        block = block / -float(np.iinfo(block.dtype).min) if block.dtype.kind == "i" else block
+        if _LOUDEST < (peak := np.abs(block).max()) < np.inf:
+            raise InputError(f"its samples reach {peak:g}. Scale floats to the range from -1 to 1.")
+        samples.add(block.mean(0).astype(np.float32), rate)

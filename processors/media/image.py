@@ -1,16 +1,32 @@
 """Reading a picture as a person would see it."""
 
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from ...configs.errors import InputError, located
-from .sources import describe, open_source, to_array
+from ..limits import enforce
+from .pixels import channels_last, check_size, find_white, from_array, to_rgb
+from .sources import SourceFile, describe, open_source
 
-_CHANNEL_COUNTS = (1, 3, 4)
-_LIGHT = 224  # Content whose mean grey level is above this would vanish on white.
+# What undoes each EXIF orientation.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# Pillow would run Ghostscript on the first, and only recognises the others.
+_NOT_READ = ("EPS", "MPEG", "BUFR", "GRIB", "HDF5")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 
 
 def load_image(source: Any) -> Image.Image:
@@ -20,59 +36,91 @@ def load_image(source: Any) -> Image.Image:
     an array or tensor with its channels first or last. Transparent parts become white, or black under light content.
     """
     with located(f"image {describe(source)}"):
-        try:
-            if isinstance(source, np.ndarray | torch.Tensor):
-                return _to_rgb(_from_array(to_array(source)))
-            if isinstance(source, Image.Image):
-                return _to_rgb(source)
-            with open_source(source) as file:
-                return _to_rgb(Image.open(file))
-        except InputError:
-            raise
-        except Image.UnidentifiedImageError:
-            raise InputError("this is not a picture in a known format. Use PNG, JPEG or WebP, for example.") from None
-        except Image.DecompressionBombError as error:
-            raise InputError(f"it has too many pixels ({error}). Scale it down first.") from error
-        except (OSError, SyntaxError, ValueError) as error:
-            raise InputError(f"it cannot be decoded ({error}). Check that the file is complete.") from error
+        if isinstance(source, np.ndarray | torch.Tensor):
+            array = channels_last(source)
+            return to_rgb(from_array(array, find_white(array)))
+        if isinstance(source, Image.Image):
+            return _read(source)
+        with open_source(source) as file:
+            image = open_picture(file)
+            if image is None:
+                raise InputError(
+                    "this is not a picture in a known format, or not a complete one. Use PNG, JPEG or WebP, for "
+                    "example, and give a video or a sound its own type."
+                )
+            return _read(image)
 
 
-def _from_array(array: np.ndarray) -> Image.Image:
-    if array.ndim == 3 and array.shape[-1] not in _CHANNEL_COUNTS and array.shape[0] in _CHANNEL_COUNTS:
-        array = array.transpose(1, 2, 0)
-    if array.ndim == 3 and array.shape[-1] == 1:
-        array = array[..., 0]
-    if array.size == 0 or not (array.ndim == 2 or (array.ndim == 3 and array.shape[-1] in _CHANNEL_COUNTS)):
-        raise InputError(f"its shape is {array.shape}. Pass (height, width), or 1, 3 or 4 channels first or last.")
-    return Image.fromarray(to_8_bit(array))
+def open_picture(file: SourceFile) -> Image.Image | None:
+    """The picture in `file` with only its header read, or None if it is something else.
+
+    `Image.open` would apply Pillow's own limit on pixels, which is global and refuses a 200-megapixel photo.
+    """
+    head = file.read_at(0, 64)
+    is_avif = head[4:8] == b"ftyp" and (b"avif" in head or b"avis" in head)
+    is_heif = head[4:8] == b"ftyp" and head[8:12] in _HEIF_BRANDS and not is_avif
+    if is_avif or is_heif or head[8:12] == b"WEBP":  # Their decoders read the whole file at once.
+        enforce("file_bytes", file.size, "it has", "Scale it down first")
+
+    Image.preinit()  # The common formats come first.
+    Image.init()
+    with pillow_faults():
+        if is_heif:
+            file.seek(0)
+            return _heif_class()(file)
+        for factory, accepts in (Image.OPEN[name] for name in Image.ID if name not in _NOT_READ):
+            with suppress(SyntaxError, IndexError, TypeError, struct.error):  # How a plugin declines a file.
+                if accepts is None or accepts(head[:16]):
+                    file.seek(0)
+                    return factory(file, "")
+    return None
 
 
-def to_8_bit(array: np.ndarray) -> np.ndarray:
-    """Pixel values as uint8. Floats run to 1 or to 255, and integers to 255 or to 65535."""
-    if array.dtype == np.uint8:
-        return array
-    if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
-        raise InputError("it holds values that are not finite numbers. Replace NaN and infinity first.")
-    low, high = array.min(), array.max()
-    if array.dtype.kind in "bf":
-        white = 1 if high <= 1.001 else 255
-    else:
-        white = 65535 if (array.dtype.kind, array.itemsize) == ("u", 2) or high > 255 else 255
-    if low < -0.001 or high > white * 1.001:
-        raise InputError(f"its values run from {low} to {high}. Pass raw pixels in 0-1 or 0-255, not normalised ones.")
-    return np.rint(array * (255 / white)).clip(0, 255).astype(np.uint8)
+@contextmanager
+def pillow_faults() -> Iterator[None]:
+    """Pillow's decoders raise exceptions of almost any class for a damaged file."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Image.DecompressionBombError as error:
+        raise InputError(
+            f"it has more pixels than Pillow allows in this format ({error}). Scale it down first, or raise "
+            "`PIL.Image.MAX_IMAGE_PIXELS`."
+        ) from error
+    except Exception as error:
+        raise InputError(f"it cannot be decoded ({error}). Check that the file is complete and open.") from error
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def _heif_class() -> Any:
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError:
+        raise InputError(
+            "it is a HEIC picture, which needs the extra `heic`. Run `pip install 'polyvlm[heic]'` or "
+            "`pip install pillow-heif`, or convert it to JPEG."
+        ) from None
+    return HeifImageFile
+
+
+def _read(image: Image.Image) -> Image.Image:
+    """A new image, which says nothing of an orientation any more."""
     if 0 in image.size:
         raise InputError("it has no pixels. Check how it was cropped.")
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):
-        image = Image.fromarray(to_8_bit(np.asarray(image)))
-    if not image.has_transparency_data:
-        return image if image.mode == "RGB" else image.convert("RGB")
+    check_size(*image.size)
+    with pillow_faults():
+        image.load()  # This turns a TIFF upright, and drops its tag.
+        result = to_rgb(image)
+    if (turn := _turn(image)) is not None:
+        result = result.transpose(turn)
+    elif result is image:
+        result = image.copy()
+    result.info = {}
+    return result
 
-    image = image.convert("RGBA")
-    opacity = np.asarray(image.getchannel("A"))
-    light = opacity.any() and np.average(np.asarray(image.convert("L")), weights=opacity) > _LIGHT
-    return Image.alpha_composite(Image.new("RGBA", image.size, "black" if light else "white"), image).convert("RGB")
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (OSError, SyntaxError, TypeError, ValueError, struct.error):  # Viewers ignore damaged metadata too.
+        return None

@@ -7,10 +7,13 @@ import numpy as np
 import torch
 
 from ...configs.errors import InputError, located
-from .image import load_image, to_8_bit
+from .animation import decode_webp, is_webp
+from .image import load_image
+from .pixels import channels_last, find_white, from_array, to_rgb
 from .sampling import Sampler, Timeline, check_sampling, every_frame, spread
-from .sources import describe, open_source, to_array
+from .sources import describe, open_source
 from .video_file import decode_video
+from .video_frames import check_frames
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +35,8 @@ def holds_frames(source: Any) -> bool:
 
 def count_frames(source: Any) -> int:
     """The length of a `source` that `holds_frames`."""
-    return len(source.frames if isinstance(source, Video) else source)
+    frames = source.frames if isinstance(source, Video) else source
+    return len(frames) if getattr(frames, "ndim", 1) else 0
 
 
 def load_video(source: Any, num_frames: int | None = None, fps: float | None = None) -> Video:
@@ -44,8 +48,13 @@ def load_video(source: Any, num_frames: int | None = None, fps: float | None = N
     return read_video(source, num_frames, fps, every_frame)
 
 
-def read_video(source: Any, num_frames: int | None, fps: float | None, default: Sampler) -> Video:
-    """`load_video`, where `default` picks the frames of a file when no sampling is asked for."""
+def read_video(
+    source: Any, num_frames: int | None, fps: float | None, default: Sampler, may_shrink: bool = False
+) -> Video:
+    """`load_video`, where `default` picks the frames of a file when no sampling is asked for.
+
+    With `may_shrink`, a file's frames are scaled down if they would take very much memory.
+    """
 
     def sample(timeline: Timeline) -> list[int]:
         if num_frames is not None:
@@ -56,30 +65,42 @@ def read_video(source: Any, num_frames: int | None, fps: float | None, default: 
         check_sampling(num_frames, fps)
         if not holds_frames(source):
             with open_source(source) as file:
-                return Video(*decode_video(file, sample))
+                return Video(*(decode_webp if is_webp(file) else decode_video)(file, sample, may_shrink))
 
-        video = source if isinstance(source, Video) else Video(_stack(source))
-        if num_frames is None and fps is None:
-            return video
-        if video.times is not None and video.duration is not None:
-            chosen = sample(Timeline(video.times - video.times[0], video.duration - video.times[0]))
-            return Video(video.frames[chosen], video.times[chosen], video.duration)
-        if num_frames is None:
+        if isinstance(source, Video):
+            if num_frames is None and fps is None:
+                return source
+            if source.times is not None and source.duration is not None:
+                chosen = sample(Timeline(source.times - source.times[0], source.duration - source.times[0]))
+                return Video(source.frames[chosen], source.times[chosen], source.duration)
+            source = source.frames
+        if fps is not None:
             raise InputError("its frames have no times, so `fps` cannot choose among them. Pass `num_frames` instead.")
-        return Video(video.frames[spread(len(video.frames), min(num_frames, len(video.frames)))])
+        return Video(_stack(source, num_frames))
 
 
-def _stack(source: Any) -> np.ndarray:
+def _stack(source: Any, num_frames: int | None) -> np.ndarray:
+    """The chosen frames of a list or an array. The others are not read."""
+    white = None
     if not isinstance(source, list | tuple):
         if source.ndim != 4 or 0 in source.shape:
             raise InputError(f"its shape is {tuple(source.shape)}. Pass (time, height, width, channels).")
-        source = to_8_bit(to_array(source))  # As a whole, so that a dark frame gets the same scale as the rest.
+        source = channels_last(source, leading_axes=1)
+        white = find_white(source)  # Of the whole, so that a dark frame gets the same scale as the rest.
     if len(source) == 0:
         raise InputError("it has no frames. Pass at least one.")
-    frames = []
-    for index, frame in enumerate(source):
+
+    chosen = spread(len(source), min(num_frames or len(source), len(source)))
+    for slot, index in enumerate(chosen):
         with located(f"frame {index}"):
-            frames.append(load_image(frame))
-            if frames[-1].size != frames[0].size:
-                raise InputError(f"its size is {frames[-1].size}, but frame 0 has {frames[0].size}. Use one size.")
-    return np.stack([np.asarray(frame) for frame in frames])
+            frame = load_image(source[index]) if white is None else to_rgb(from_array(source[index], white))
+        if slot == 0:
+            size = frame.size
+            check_frames(len(chosen), *size)
+            frames = np.empty((len(chosen), frame.height, frame.width, 3), dtype=np.uint8)
+        if frame.size != size:
+            raise InputError(
+                f"frame {index}: its size is {frame.size}, but frame {chosen[0]} has {size}. Use one size."
+            )
+        frames[slot] = np.asarray(frame)
+    return frames

@@ -1,61 +1,123 @@
-"""Decoding the chosen frames of a video file with PyAV."""
+"""Decoding the chosen frames of a video file, and as few others as the file allows."""
 
-from fractions import Fraction
-from typing import IO
+import heapq
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain, dropwhile, islice
+from typing import Any
 
 import numpy as np
 
 from ...configs.errors import InputError
-from .container import open_stream
-from .sampling import Sampler, Timeline
+from .container import CUT_OFF, open_stream
+from .sampling import Sampler
+from .sources import SourceFile
+from .truncation import missing_bytes
+from .video_frames import Decoded, FrameStore
+from .video_index import Frames, Index, Place, can_seek, guess_grid, packets_from, packets_of
 
-_USUAL_RATE = 25  # For a file that states neither a rate nor durations.
-
-
-def decode_video(file: IO[bytes], sampler: Sampler) -> tuple[np.ndarray, np.ndarray, float]:
-    """The frames that `sampler` picks (time, height, width, 3), their times, and the file's duration."""
-    stamps, timeline = _read_timeline(file)
-    chosen = sampler(timeline)
-    return _read_frames(file, [stamps[index] for index in chosen]), timeline.times[chosen], timeline.duration
+_SEEK_COST = 8  # Skipping fewer frames than this saves nothing.
+_NEIGHBOURS = 2  # A packet may show no frame of its own. One at most this many frames away then takes its place.
 
 
-def _read_timeline(file: IO[bytes]) -> tuple[list[int], Timeline]:
-    """Each frame's timestamp and time, from the packets alone."""
+def decode_video(file: SourceFile, sampler: Sampler, may_shrink: bool) -> Decoded:
+    """The frames that `sampler` picks, by the cheapest of three ways that works for the file."""
     with open_stream(file, "video") as (container, stream):
-        packets = [(p.pts, p.duration, p.is_discard) for p in container.demux(stream) if p.size]
-        unit, step = stream.time_base, 1 / Fraction(stream.average_rate or stream.guessed_rate or _USUAL_RATE)
-        # A QuickTime header lists every packet, so a shortfall means that the file was cut off.
-        if "mov" in container.format.name and len(packets) < len(stream.index_entries):
-            raise InputError(f"the file ends after {len(packets)} of {stream.frames} frames. Get a complete copy.")
-    shown = [(stamp, length) for stamp, length, discarded in packets if not discarded]
-    if not shown:
-        raise InputError("the file has no frames. Check that it is a complete video file.")
-    if any(stamp is None for stamp, _ in shown):  # A raw stream: frames are known by their order.
-        return list(range(len(shown))), Timeline(np.arange(len(shown)) * float(step), float(len(shown) * step))
+        if missing_bytes(file, container.format.name):
+            raise InputError(CUT_OFF)
+        store = FrameStore(stream, may_shrink)
+        if grid := guess_grid(container, stream):
+            chosen = sampler(grid.timeline)
+            store.start(len(chosen))
+            places = grid.find(chosen)
+            if places and _seek_and_decode(container, stream, grid, places, store):
+                return store.frames, grid.seconds(store.stamps), grid.timeline.duration
 
-    lengths = dict(shown)
-    stamps = sorted(lengths)
-    times = [(stamp - stamps[0]) * unit for stamp in stamps]
-    last = lengths[stamps[-1]] * unit if lengths[stamps[-1]] else step
-    return stamps, Timeline(np.array(times, dtype=np.float64), float(times[-1] + last))
-
-
-def _read_frames(file: IO[bytes], stamps: list[int]) -> np.ndarray:
-    slots: dict[int, list[int]] = {}
-    for slot, stamp in enumerate(stamps):
-        slots.setdefault(stamp, []).append(slot)
-    frames, size = None, None
     with open_stream(file, "video") as (container, stream):
-        stream.thread_type = "AUTO"
-        for order, frame in enumerate(container.decode(stream)):
-            wanted = slots.pop(order if frame.pts is None else frame.pts, None)
-            if wanted is None:
+        index = Index(container, stream)
+        places = index.find(sampler(index.timeline))
+        store.start(len(places))
+        done = can_seek(container) and not index.numbered and _seek_and_decode(container, stream, index, places, store)
+
+    if not done:
+        with open_stream(file, "video") as (container, stream):
+            store.start(len(places))
+            _decode_from_start(container, stream, index, [place.stamp for place in places], store)
+    return store.frames, index.seconds(store.stamps), index.timeline.duration
+
+
+def _seek_and_decode(container: Any, stream: Any, frames: Frames, places: list[Place], store: FrameStore) -> bool:
+    """Fill `store` from the keyframe before each frame. False if the file's keyframes or stamps prove unreliable."""
+    import av
+
+    gap = _SEEK_COST / frames.timeline.rate / frames.unit
+    runs = [[places[0]]]
+    for place in places[1:]:
+        if place.key > runs[-1][-1].stamp + gap:
+            runs.append([])
+        runs[-1].append(place)
+
+    stream.thread_type = "AUTO"
+    try:
+        for run in runs:
+            key, wanted = run[0].key, [place.stamp for place in reversed(run)]
+            packets = dropwhile(lambda p, key=key: p.pts != key, packets_from(container, stream, key, frames.first))  # type: ignore[misc]
+            for number, (stamp, frame) in enumerate(_decode(container, stream, packets, set(wanted))):
+                if number == 0 and stamp == key and not frame.key_frame:
+                    return False
+                while wanted and wanted[-1] == stamp:
+                    store.add(frame, wanted.pop())
+                if not wanted or wanted[-1] < stamp:
+                    break
+            if wanted:
+                return False
+    except av.FFmpegError:
+        return False
+    return True
+
+
+def _decode_from_start(container: Any, stream: Any, index: Index, stamps: list[int], store: FrameStore) -> None:
+    def take(stamp: int, frame: Any) -> None:
+        if np.ptp(np.searchsorted(index.stamps, [stamp, wanted.pop()])) <= _NEIGHBOURS:
+            store.add(frame, stamp)
+
+    stream.thread_type = "AUTO"
+    wanted, last = stamps[::-1], None
+    packets = islice(packets_of(container, stream), index.skipped, None)
+    for last in _decode(container, stream, packets, None, index.numbered):
+        while wanted and wanted[-1] <= last[0]:
+            take(*last)
+        if not wanted:
+            break
+    while wanted and last:
+        take(*last)
+    if lost := len(stamps) - len(store.stamps):
+        raise InputError(f"{lost} of the chosen frames cannot be decoded. The file is damaged; encode it again.")
+
+
+def _decode(
+    container: Any, stream: Any, packets: Iterable[Any], wanted: Collection[int] | None, numbered: bool = False
+) -> Iterator[tuple[int, Any]]:
+    """The stamps and frames from a keyframe on. Those not `wanted` may be left out if no other frame needs them.
+
+    A decoder gives frames in the order of showing. Where stamps merely count the packets, as in AVI or in a raw stream
+    that was put into a container, they come out shuffled, so they are dealt out again in that order.
+    """
+    codec, is_avi = stream.codec_context, container.format.name == "avi"
+    trusted = not (numbered or is_avi or codec.has_b_frames)
+    pending: list[int] = []
+    first = latest = None
+    for number, packet in enumerate(chain(packets, [None])):
+        stamp = None if packet is None else number if numbered else packet.pts
+        if packet is not None and stamp is not None:
+            first = stamp if first is None else first
+            trusted |= not is_avi and latest is not None and stamp < latest
+            latest = stamp
+            if not trusted and stamp >= first and not packet.is_discard:
+                heapq.heappush(pending, stamp)
+        if wanted is not None and codec.name == "h264":  # Other codecs' frames can be needed despite this mark.
+            codec.skip_frame = "NONREF" if trusted and stamp not in wanted else "DEFAULT"
+        for frame in codec.decode(packet):
+            if not numbered and (frame.pts is None or first is None or frame.pts < first):
                 continue
-            size = size or {"width": frame.width, "height": frame.height}  # A stream may change its size.
-            pixels = np.rot90(frame.to_ndarray(format="rgb24", **size), round(frame.rotation / 90))
-            if frames is None:
-                frames = np.empty((len(stamps), *pixels.shape), dtype=np.uint8)
-            frames[wanted] = pixels
-            if not slots:
-                return frames
-    raise InputError(f"{len(slots)} of the chosen frames cannot be decoded. The file is damaged; encode it again.")
+            if trusted or pending:
+                yield frame.pts if trusted else heapq.heappop(pending), frame

@@ -1,0 +1,64 @@
+"""Telling from a file's own structure that its end is missing. FFmpeg reads most such files without a word."""
+
+import math
+
+from .ogg import missing_from_ogg
+from .sources import SourceFile
+
+_STREAMED = 0x7F000000  # A writer that cannot seek back states a size above this.
+
+
+def missing_bytes(file: SourceFile, format_name: str) -> float:
+    """How much of `file` is cut off: infinity if the amount is unknown, and 0 if nothing is or it cannot be told."""
+    if format_name == "ogg":
+        return missing_from_ogg(file)
+    if format_name == "gif":
+        end = file.read_at(max(0, file.size - 256), 256)
+        return 0 if b"\0;" in end or end.endswith(b"\0") else math.inf
+    readers = {"mov": _quicktime, "matroska": _matroska, "mp3": _mp3, "wav": _riff, "avi": _riff, "aiff": _riff}
+    reader = readers.get(format_name.partition(",")[0])
+    return max(0, reader(file) - file.size) if reader else 0
+
+
+# Each of these gives the size that the file states, or 0.
+
+
+def _riff(file: SourceFile) -> int:
+    head = file.read_at(0, 8)
+    size = int.from_bytes(head[4:], "little" if head[:4] == b"RIFF" else "big")
+    # Some writers count the first 8 bytes too.
+    return size if head[:4] in (b"RIFF", b"FORM") and size < _STREAMED else 0
+
+
+def _quicktime(file: SourceFile) -> int:
+    end = 0
+    while (box := file.read_at(end, 16))[4:8].isalpha():
+        size = int.from_bytes(box[8:] if box[:4] == b"\0\0\0\1" else box[:4])
+        # Cameras append data of their own, which need not be a box.
+        if size < 8 or (end + size > file.size and box[4:8] not in (b"mdat", b"moof", b"moov")):
+            break
+        end += size
+    return end
+
+
+def _matroska(file: SourceFile) -> int:
+    head = file.read_at(0, 256)
+    start = head.find(b"\x18\x53\x80\x67") + 4  # The segment, whose size is an integer of variable length.
+    if not 4 <= start < len(head):
+        return 0
+    length = 9 - head[start].bit_length()
+    unknown = 2 ** (7 * length) - 1
+    size = int.from_bytes(head[start : start + length]) & unknown
+    return 0 if size == unknown else start + length + size
+
+
+def _mp3(file: SourceFile) -> int:
+    tag, start = file.read_at(0, 10), 0
+    if tag.startswith(b"ID3"):
+        start = 10 + sum(byte << 7 * place for place, byte in enumerate(reversed(tag[6:])))
+    frame = file.read_at(start, 64)
+    at = max(frame.find(b"Xing"), frame.find(b"Info"))
+    if at < 0 or int.from_bytes(frame[at + 4 : at + 8]) & 3 != 3:  # The flags for the counts of frames and bytes.
+        return 0
+    size = int.from_bytes(frame[at + 12 : at + 16])
+    return size if size == file.size else start + size  # Some writers count the tag.
