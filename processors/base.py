@@ -16,7 +16,7 @@ from .marks import protect
 from .media.image import load_image
 from .media.sampling import Timeline, check_sampling, every_frame
 from .media.video import holds_frames, read_video
-from .messages import Media, Message, check_text, is_batch, media_of, parse_messages, texts_of
+from .messages import Media, Message, check_text, is_batch, media_of, parse_messages, texts_of, warn_of_lost_media
 from .options import OPTION_GROUPS, TEXT_OPTIONS, VIDEO_OPTIONS, TextOptions, check_names, item_options, split_options
 from .pairing import distribute, locate
 from .rows import Item, Row, Span
@@ -188,6 +188,8 @@ class MultimodalProcessor(ProcessorMixin):
             with _row(index, len(conversations)):
                 messages = self._parse(conversations[index])
                 if tokenize:
+                    if not kwargs.get("continue_final_message"):
+                        warn_of_lost_media(messages)
                     self._check_length(texts_of(messages), text_options)
                     prompt = template.render_marked(messages, self._text(), sanitize, return_assistant_tokens_mask)
                     results.append(self._encode(prompt, media_of(messages), row_options, text_options))

@@ -1,9 +1,13 @@
 """Checking chat messages and bringing them into one form, in which content is a list of texts and `Media`."""
 
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
+
+import numpy as np
 
 from ..configs.base import TOKEN_TYPES
 from ..configs.errors import InputError, located
@@ -17,6 +21,14 @@ _NESTED_PARTS = {
     "audio_url": ("audio", "url"),
     "input_audio": ("audio", "data"),
 }
+# The other fields of a message that code or templates rely on.
+_FIELD_TYPES: dict[str, tuple[Any, str]] = {
+    "tool_calls": (list | tuple, "a list"),
+    "tool_call_id": (str | int, "a string"),
+    "reasoning_content": (str, "a string"),
+    "weight": (Real | np.bool_, "0 or 1"),
+}
+_MEDIA_TAG = re.compile(f"<({'|'.join(TOKEN_TYPES)})>")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -55,6 +67,17 @@ def texts_of(messages: Sequence[Message]) -> list[str]:
     return [part for message in messages for part in message["content"] if isinstance(part, str)]
 
 
+def warn_of_lost_media(messages: Sequence[Message]) -> None:
+    """Warn of a training sample with tags and no media. A trainer that drops the column of files leaves such a one."""
+    questions = texts_of([message for message in messages if message["role"] == "user"])
+    if messages[-1]["role"] == "assistant" and not media_of(messages) and any(map(_MEDIA_TAG.search, questions)):
+        warnings.warn(
+            "A message has a tag such as <video> but no media, so the tag is ordinary text. If the files lie in a "
+            "column of the dataset, train with `polyvlm.ChatCollator`.",
+            stacklevel=3,
+        )
+
+
 def check_text(text: str) -> str:
     """`text`, if a tokenizer can take it."""
     if found := _SURROGATE.search(text):
@@ -76,6 +99,9 @@ def _parse_message(message: Any) -> Message:
     fields = _without_nones(message)
     if "content" not in fields and "tool_calls" not in fields:
         raise InputError("it has no `content`. Give it a string or a list of parts.")
+    for name, (types, wanted) in _FIELD_TYPES.items():
+        if name in fields and not isinstance(fields[name], types):
+            raise InputError(f"its `{name}` is a {type(fields[name]).__name__}. Give {wanted}.")
     content = fields.get("content", "")
     if isinstance(content, str):
         content = [content]

@@ -22,6 +22,7 @@ from .helpers import encode, image, picture, reply, user, video, write_video
         ([{"role": "user", "content": 3}], "`content` is a int"),
         ([user(picture(9, 9))], "a part is a Image"),
         ([user("Hi"), {"role": "assistant", "tool_calls": [{"name": "now"}]}], "would drop `tool_calls`"),
+        ([user("Hi"), reply("Ho", weight="0")], "`weight` is a str"),
         ([user("caf\udce9")], "lone surrogate"),
         ([user(image(9, 9), {"type": "image", "image": b"?"})], "item 2 of 2: image given as bytes"),
         ([user({"type": "picture"})], "the type 'picture'"),

@@ -19,7 +19,7 @@ _HARMLESS_SECONDS, _HARMLESS_SHARE = 1, 0.08  # What a damaged end may cost at m
 _IN_STEP = 0.05  # Seconds between the starts of two streams. Encoders' own delays stay below this.
 _ESTIMATED = ("aac", "ac3", "eac3", "mp3")  # FFmpeg guesses their duration from the first packets' bit rate.
 _GAP = (0.2, 60)  # Seconds. A shorter jump in the timestamps is jitter, and a longer one a reset of the clock.
-_HIGHEST_RATE = 2**31 - 1
+_HIGHEST_RATE = 2**22  # Above any recording's. The resampler's filter grows with the rate.
 
 
 class Samples:

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -139,9 +140,24 @@ def test_token_counts_agree_for_any_video(tiny, tmp_path):
         assert_counts_agree(tiny, {"type": "video", "video": frames}, {"type": "video", "path": clip} | sampling)
 
 
+@pytest.fixture(scope="module")
+def long_clips(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("long")
+    return [numbered_video(folder / f"{frames}.mp4", range(frames), Fraction(1, 40)) for frames in (600, 2000)]
+
+
+def test_by_default_a_longer_video_takes_no_more_tokens(tiny, long_clips):
+    if "video" not in tiny.modalities:
+        pytest.skip("it takes no video")
+    counts = []
+    for clip in long_clips:
+        [media] = media_of(tiny.processor._parse([user({"type": "video", "path": clip})]))
+        media.loaded = tiny.processor._load(media, {})
+        counts.append(tiny.processor._count_tokens(media, {}))
+    assert 0 < counts[0] == counts[1] <= 16384
+
+
 @torch.no_grad()
-def test_a_very_long_strip(tiny, monkeypatch):
-    monkeypatch.setattr("polyvlm.processors.llava_onevision._LONGEST_STRIP", 500)
-    for size in ((1, 300_000), (300_000, 2)):
-        assert_counts_agree(tiny, image(*size))
-        assert_counts_agree(tiny, image(*size), image(9, 9))
+def test_a_very_long_strip(tiny):
+    assert_counts_agree(tiny, image(1, 300_000))
+    assert_counts_agree(tiny, image(300_000, 2), image(9, 9))
