@@ -106,6 +106,11 @@ def test_by_default_trl_labels_placeholders_and_is_refused(checkpoints, name, tm
         sft(tiny, rows, tmp_path, None, lora_config(model), model).train()
 
 
+def test_by_default_trl_drops_a_column_of_videos_and_a_tag_gives_it_away(onevision, parts, tmp_path):
+    with pytest.warns(UserWarning, match="but no media"):
+        sft(onevision, [row("<video>", videos=[parts["video"]["video"]])], tmp_path)
+
+
 def test_trls_own_packing_of_text_keeps_samples_apart(checkpoints, tmp_path):
     tiny = checkpoints("qwen2.5-omni")
     rows = [{"messages": [user("Hi"), reply("Yes" * n)]} for n in (1, 9, 4, 2)]
