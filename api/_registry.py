@@ -36,6 +36,7 @@ from .processors.qwen2_5_omni import Qwen2_5OmniProcessor
 
 
 class Family(NamedTuple):
+    name: str
     model: type[MultimodalForCausalLM]
     processor: type[MultimodalProcessor]
     tokenizers: tuple[type, ...] = ()  # Each named as in the checkpoints' files, without `Fast`.
@@ -52,13 +53,19 @@ _MINICPM: dict[str, Any] = {
 }
 
 FAMILIES = (
-    Family(OneVisionForCausalLM, LlavaOnevisionProcessor),
-    Family(MiniCPMVForCausalLM, MiniCPMVProcessor, (MiniCPMVTokenizer, LlamaTokenizerWrapper), **_MINICPM),
-    Family(MiniCPMOForCausalLM, MiniCPMOProcessor, (MiniCPMOTokenizer,), **_MINICPM),
-    Family(InternS1ForCausalLM, InternS1Processor, (InternS1Tokenizer,), video_processor=InternS1VideoProcessor),
-    Family(OmniForCausalLM, Qwen2_5OmniProcessor),
-    Family(OmniThinkerForCausalLM, Qwen2_5OmniProcessor),
-    Family(DeepseekVisionForCausalLM, DeepseekV4VisionProcessor),
+    Family("LLaVA-OneVision", OneVisionForCausalLM, LlavaOnevisionProcessor),
+    Family("MiniCPM-V", MiniCPMVForCausalLM, MiniCPMVProcessor, (MiniCPMVTokenizer, LlamaTokenizerWrapper), **_MINICPM),
+    Family("MiniCPM-o", MiniCPMOForCausalLM, MiniCPMOProcessor, (MiniCPMOTokenizer,), **_MINICPM),
+    Family(
+        "Intern-S1",
+        InternS1ForCausalLM,
+        InternS1Processor,
+        (InternS1Tokenizer,),
+        video_processor=InternS1VideoProcessor,
+    ),
+    Family("Qwen2.5-Omni", OmniForCausalLM, Qwen2_5OmniProcessor),
+    Family("Qwen2.5-Omni", OmniThinkerForCausalLM, Qwen2_5OmniProcessor),
+    Family("DeepSeek-V4-Flash-Vision", DeepseekVisionForCausalLM, DeepseekV4VisionProcessor),
 )
 
 

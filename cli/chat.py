@@ -7,14 +7,11 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
 from .._chat import Chat
-from ..configs.errors import InputError, located
+from ..configs.errors import InputError
 from ..processors.media.audio import load_audio
-from ..processors.media.container import MissingStream, open_stream
 from ..processors.media.image import load_image
-from ..processors.media.sources import describe, open_source
+from ..processors.media.kind import find_kind
 from ..processors.media.video import load_video
 from .faults import report
 from .loading import load_processor
@@ -48,17 +45,9 @@ def _attach(files: Sequence[str], processor: Any) -> list[dict[str, Any]]:
 
 def _part(file: str, modalities: Collection[str]) -> dict[str, Any]:
     """The message part for a file, whose content decides whether it is a picture, a video or a sound."""
-    with located(describe(file)), open_source(file) as stream:
-        try:
-            picture = Image.open(stream)
-            moving = picture.format == "GIF" and getattr(picture, "is_animated", False)
-            kind = "video" if moving and "video" in modalities else "image"
-        except Image.UnidentifiedImageError:
-            try:
-                with open_stream(stream, "video"):
-                    kind = "video"
-            except MissingStream:
-                kind = "audio"
+    kind = find_kind(file)
+    if kind == "animation":
+        kind = "video" if "video" in modalities else "image"
     if kind == "image":
         return {"type": "image", "image": load_image(file)}
     # These fail now, and not in the middle of a conversation.

@@ -12,7 +12,9 @@ from .._chat import DEFAULT_MAX_NEW_TOKENS
 from .chat import run_chat
 from .demo import DEFAULT_STEPS, HELD_OUT_DIGITS, run_demo
 from .faults import report
+from .info import info
 from .loading import Precision, Quantization, load_model
+from .train import train
 
 app = typer.Typer(add_completion=False, help="Run and fine-tune multimodal models.")
 
@@ -46,6 +48,10 @@ def demo(
 ) -> None:
     """Join a vision tower and a language model, and teach them to read handwritten digits."""
     run_demo(out, steps, test_digits, overwrite)
+
+
+app.command()(train)
+app.command()(info)
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 from torch import nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming
 
 from ..configs.errors import InputError
 from ..configs.files import hub_options
+from .names import renamer
 
 _PEFT_PREFIX = "base_model.model."
 _LORA_KEY = re.compile(r"(.+)\.lora_\w+")
@@ -21,21 +20,10 @@ class AdapterMixin:
     # Further (pattern, name in memory) for adapters from a class whose names are neither ours nor the checkpoint's.
     adapter_names: ClassVar[tuple[tuple[str, str], ...]] = ()
 
-    def _renamer(self: Any) -> Callable[[str], str]:
-        renamings = [step for step in get_model_conversion_mapping(self) if isinstance(step, WeightRenaming)]
-        renamings += [WeightRenaming(*names) for names in self.adapter_names]
-
-        def rename(key: str) -> str:
-            for renaming in renamings:
-                key = renaming.rename_source_key(key)[0]
-            return key
-
-        return rename
-
     @property
     def _checkpoint_conversion_mapping(self) -> dict[str, Callable[[re.Match[str]], str]]:
         """What `PeftModel.from_pretrained` passes to `re.sub` for each key of an adapter."""
-        rename = self._renamer()
+        rename = renamer(self, further=self.adapter_names)
         return {r".+": lambda key: rename(key[0])}
 
     def load_adapter(self: Any, peft_model_id: Any = None, adapter_name: str | None = None, **kwargs: Any) -> Any:
@@ -48,7 +36,7 @@ class AdapterMixin:
             config = PeftConfig.from_pretrained(str(peft_model_id), **where)
             if isinstance(config, LoraConfig) and not config.target_parameters:
                 # The stored targets may be spelled for another class. The weights say which modules are meant.
-                rename = self._renamer()
+                rename = renamer(self, further=self.adapter_names)
                 keys = load_peft_weights(str(peft_model_id), device="cpu", **where)
                 names = [_LORA_KEY.match(rename(key.removeprefix(_PEFT_PREFIX))) for key in keys]
                 config.target_modules = {name[1] for name in names if name}

@@ -90,7 +90,9 @@ class MultimodalModel(MultimodalPreTrainedModel):
             return [module for name, module in self.get_decoder().named_modules() if name.endswith(".experts")]
         roots = [self.get_submodule(name) for name in self.parts.get(part, ()) if hasattr(self, name.split(".")[0])]
         used = [block for root in roots for block in (root.used_blocks() if isinstance(root, Encoder) else [root])]
-        return [module for root in used for module in root.modules() if isinstance(module, nn.Linear)]
+        modules = [pair for root in used for pair in root.named_modules()]
+        # Quantized experts are linear layers too, but take their adapters as a whole.
+        return [module for name, module in modules if isinstance(module, nn.Linear) and ".experts." not in name]
 
     # The parts, under transformers' names.
 

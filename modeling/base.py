@@ -10,8 +10,11 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming
 
+from .integrity import IntegrityMixin
+from .quantization import requantizable
 
-class MultimodalPreTrainedModel(PreTrainedModel):
+
+class MultimodalPreTrainedModel(IntegrityMixin, PreTrainedModel):
     """What backbones and the classes with a head share."""
 
     base_model_prefix = "model"
@@ -25,6 +28,8 @@ class MultimodalPreTrainedModel(PreTrainedModel):
     checkpoint_names: ClassVar[tuple[tuple[str, str], ...]] = ()
     # What joins tensors after the renamings, for a decoder that brings no such rules itself.
     checkpoint_converters: ClassVar[tuple[WeightConverter, ...]] = ()
+    # Patterns for linear layers that bitsandbytes must leave alone, whatever a user's skip list says.
+    never_quantized: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -33,6 +38,19 @@ class MultimodalPreTrainedModel(PreTrainedModel):
         if renamings:
             mapping = [*renamings, *cls.checkpoint_converters]
             register_checkpoint_conversion_mapping(cls.__name__, mapping, overwrite=True)
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, config: Any = None, **kwargs: Any) -> Any:
+        return super().from_pretrained(*args, config=requantizable(config, kwargs.get("quantization_config")), **kwargs)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the inputs belong. If the first weights are offloaded, that is where they are brought to run."""
+        device = super().device
+        if device.type != "meta":
+            return device
+        places = (getattr(getattr(module, "_hf_hook", None), "execution_device", None) for module in self.modules())
+        return next((torch.device(place) for place in places if place is not None), device)
 
 
 def is_padding_mask(mask: Any) -> bool:

@@ -29,6 +29,7 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
 
     backbone_class: ClassVar[type[MultimodalModel]]
     accepts_loss_kwargs = True
+    _tp_plan = {"lm_head": "colwise_gather_output"}
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -97,6 +97,7 @@ class DeepseekVisionModel(DeepseekPrecision, MultimodalModel):
         ),
         WeightConverter(r"\.experts.*.w2.weight", r"\.experts.down_proj", [MergeModulelist()]),
     )
+    never_quantized = ("compressor",)  # The authors' own quantization spares it too, but for the indexer's queries.
     layout_inputs = {"image": ("image_grid_hw", "image_lead_pads")}
     parts = {"language": ("language_model",), "vision": ("vision",), "connector": ("aligner", "image_markers")}
     stop_tokens = ("<\uff5cend\u2581of\u2581sentence\uff5c>",)

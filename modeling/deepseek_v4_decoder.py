@@ -80,6 +80,7 @@ class RoutedByIds(nn.Module):
 class DeepseekDecoder(AttentionWithSinks, DeepseekV4Model):
     config_class = DeepseekV4VisionConfig
     _can_record_outputs = DeepseekV4Model._can_record_outputs | {"router_logits": OutputRecorder(ScoreRouter)}
+    _no_split_modules = [*DeepseekV4Model._no_split_modules, "DeepseekV4HyperHead"]
     _keep_in_fp32_modules_strict = FLOAT32_WEIGHTS
 
     def __init__(self, config: DeepseekV4VisionConfig) -> None:

@@ -10,6 +10,7 @@ from transformers import initialization as init
 from transformers.activations import ACT2FN
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from ..configs.errors import InputError
 from ..configs.intern_s1 import InternS1Config, InternS1VisionConfig
 from .backbone import MAIN_INPUTS, MultimodalModel
 from .causal_lm import MultimodalForCausalLM
@@ -42,6 +43,7 @@ class InternS1Embeddings(nn.Module):
 
 class InternS1Tower(Encoder):
     config_class = InternS1VisionConfig
+    _no_split_modules = [*Encoder._no_split_modules, "InternS1Embeddings"]
 
     def __init__(self, config: InternS1VisionConfig, feature_layer: int) -> None:
         super().__init__(config)
@@ -121,7 +123,7 @@ class InternS1Model(MultimodalModel):
             config.vision_feature_select_strategy != "default"
             or not config.vision_config.use_absolute_position_embeddings
         ):
-            raise ValueError(
+            raise InputError(
                 "Only `vision_feature_select_strategy='default'` with `use_absolute_position_embeddings` is supported, "
                 "as in the released checkpoints."
             )

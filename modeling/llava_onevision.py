@@ -107,7 +107,7 @@ class OneVisionModel(MultimodalModel):
     def __init__(self, config: LlavaOnevisionConfig) -> None:
         super().__init__(config)
         if config.vision_config.model_type != "siglip_vision_model" or config.vision_feature_select_strategy != "full":
-            raise ValueError(
+            raise InputError(
                 "Only a SigLIP tower with `vision_feature_select_strategy='full'` is supported, as in the released "
                 "checkpoints. Load this one with transformers' `LlavaOnevisionForConditionalGeneration`."
             )

@@ -44,8 +44,9 @@ def lora_config(model: Any, parts: str | Sequence[str] = ("language",), **kwargs
         if isinstance(module, nn.Linear):
             modules.append(name.replace(".base_layer", ""))
         else:
-            weights = [key for key, weight in module.named_parameters() if weight.ndim == 3]
-            fused += [f"{name}.{key}".replace(".base_layer", "") for key in weights]
+            owners = module.named_modules(prefix=name)
+            weights = (pair for path, owner in owners for pair in owner.named_parameters(path, recurse=False))
+            fused += [key.replace(".base_layer", "") for key, weight in weights if weight.ndim == 3]
     task = "CAUSAL_LM" if isinstance(model, MultimodalForCausalLM) else None
     defaults = {"r": 16, "lora_alpha": 2 * kwargs.get("r", 16), "task_type": task}
     return LoraConfig(target_modules=modules, target_parameters=fused or None, **defaults | kwargs)
