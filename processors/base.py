@@ -19,6 +19,7 @@ from .media.video import holds_frames, read_video
 from .messages import Media, Message, check_text, is_batch, media_of, parse_messages, texts_of, warn_of_lost_media
 from .options import OPTION_GROUPS, TEXT_OPTIONS, VIDEO_OPTIONS, TextOptions, check_names, item_options, split_options
 from .pairing import distribute, locate
+from .reply_opening import open_as_in_inference
 from .rows import Item, Row, Span
 from .template import Template, choose_template
 from .text import TextEncoder
@@ -202,12 +203,16 @@ class MultimodalProcessor(ProcessorMixin):
 
     # The steps.
 
-    def _encode_conversation(self, conversation: Any, for_training: bool = False, **kwargs: Any) -> Row:
+    def _encode_conversation(
+        self, conversation: Any, for_training: bool = False, match_inference: bool = False, **kwargs: Any
+    ) -> Row:
         """One conversation as a row, for `Chat` and `ChatCollator`. `kwargs` are those of `apply_chat_template`."""
         template, text_options, options = self._sort_arguments(**kwargs)
         messages = self._parse(conversation)
         self._check_length(texts_of(messages), text_options)
         prompt = template.render_marked(messages, self._text(), sanitize=True, with_replies=for_training)
+        if match_inference:
+            prompt = open_as_in_inference(prompt, messages, template, self._text())
         [options] = self._options_per_row(options, 1)
         return self._encode(prompt, media_of(messages), options, text_options, close_replies=for_training)
 
