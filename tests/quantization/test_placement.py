@@ -24,6 +24,13 @@ def smallest_units(module, name=""):
     ]
 
 
+def assert_saved_whole(tiny, folder):
+    """transformers also writes a tied head once that is offloaded or split, so there may be one tensor more."""
+    saved, stored = tensors_in(folder), tensors_in(tiny.folder)
+    assert_close({name: saved[name] for name in saved.keys() - tiny.model.all_tied_weights_keys.keys()}, stored, 0)
+    assert_close(AutoModelForCausalLM.from_pretrained(folder).state_dict(), tiny.model.state_dict(), 0)
+
+
 @pytest.mark.parametrize("first", [0, 1])
 def test_a_split_at_every_boundary(tiny, first, tmp_path):
     units = smallest_units(tiny.model)
@@ -52,12 +59,7 @@ def test_max_memory_offloads_the_rest(tiny, share, tmp_path):
     assert_close(logits_of(model, batch.to(model.device)), logits_of(tiny.model, batch))
     with pytest.warns(UserWarning, match="offloaded modules"):
         model.save_pretrained(tmp_path)
-    saved, stored = (
-        tensors_in(tmp_path),
-        tensors_in(tiny.folder),
-    )  # transformers also writes a tied head, once that is offloaded.
-    assert_close({name: saved[name] for name in stored}, stored, 0)
-    assert_close(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), tiny.model.state_dict(), 0)
+    assert_saved_whole(tiny, tmp_path)
 
 
 def test_everything_on_disk(tiny, tmp_path):
@@ -104,4 +106,4 @@ def test_tensor_parallelism_on_two_processes(checkpoints, tmp_path):
         assert result["split"] > 0, name
         assert_close(result["logits"], logits_of(tiny.model, batch))
         assert result["generated"].equal(tiny.model.generate(**batch, **GREEDY)), name
-        assert_close(tensors_in(tmp_path / name), tensors_in(tiny.folder), 0)
+        assert_saved_whole(tiny, tmp_path / name)
