@@ -112,8 +112,8 @@ def test_media_in_a_column_is_never_left_out(onevision, tmp_path):
 def test_faults(onevision):
     with pytest.raises(InputError, match="remove_unused_columns=False"):
         ChatCollator(onevision.processor)([{}])
-    with pytest.raises(InputError, match="message 1: its `weight` is '0'"):
-        labelled(onevision.processor, [user("Hi"), reply("Not this", weight="0")])
+    with pytest.raises(InputError, match=r"message 1: its `weight` is 0\.5"):
+        labelled(onevision.processor, [user("Hi"), reply("Not this", weight=0.5)])
     with pytest.raises(InputError, match="raw `messages`"):
         onevision.model(**onevision.inputs([user("Hi")]), messages=[[]])
 

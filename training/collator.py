@@ -24,13 +24,21 @@ class ChatCollator:
     `max_length` cuts rows at the end, but never inside a picture, a video or a sound.
 
     With `packing` the rows are joined into one, without padding. The loss and the gradients stay the same.
+    With `match_inference` the last reply follows the generation prompt, where the template would open it differently.
     """
 
-    def __init__(self, processor: MultimodalProcessor, max_length: int | None = None, packing: bool = False) -> None:
+    def __init__(
+        self,
+        processor: MultimodalProcessor,
+        max_length: int | None = None,
+        packing: bool = False,
+        match_inference: bool = False,
+    ) -> None:
         require_processor(processor)
         if max_length is not None:
             require_integer("max_length", max_length)
         self.processor, self.max_length, self.packing = processor, max_length, packing
+        self.match_inference = match_inference
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> BatchFeature:
         if not rows:
@@ -55,7 +63,9 @@ class ChatCollator:
                 "`TrainingArguments` or `SFTConfig`."
             )
         options = {"tools": row.get("tools"), **(row.get("chat_template_kwargs") or {})}
-        encoded = self.processor._encode_conversation(row["messages"], for_training=True, **options)
+        encoded = self.processor._encode_conversation(
+            row["messages"], for_training=True, match_inference=self.match_inference, **options
+        )
         _check_weights(row["messages"])
         if not any(encoded.in_reply[1:]):
             raise InputError("it has no reply to learn. Add an assistant message whose `weight` is not 0.")
