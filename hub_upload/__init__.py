@@ -1,1 +1,1 @@
-"""The package name reserved for exporting and publishing models. It has no contents yet."""
+"""Export: merged weights, bundled code, the model card and the upload."""

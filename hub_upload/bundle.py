@@ -1,0 +1,87 @@
+"""A family's code inside a repository, named in the `auto_map` of each of its files."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import IMAGE_PROCESSOR_MAPPING, MODEL_MAPPING, VIDEO_PROCESSOR_MAPPING
+
+from .documents import read_document, write_document
+from .flatten import PACKAGE, flat_name, flatten, notice
+from .side_files import SETTINGS
+from .source import CONFIG
+
+# transformers imports each file that an `auto_map` names into a package of its own, so they all name this one.
+ENTRY = f"modeling_{PACKAGE}"
+_MODELS = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForMultimodalLM")
+_PIXELS = {"AutoImageProcessor": IMAGE_PROCESSOR_MAPPING, "AutoVideoProcessor": VIDEO_PROCESSOR_MAPPING}
+# The Auto classes that read each file.
+_READERS = {
+    CONFIG: ("AutoConfig", "AutoModel", *_MODELS, "AutoProcessor"),
+    "tokenizer_config.json": ("AutoTokenizer", "AutoProcessor"),
+    **dict.fromkeys(SETTINGS, ("AutoProcessor", *_PIXELS)),
+}
+_ENTRY_CODE = '''"""The classes that this repository's `auto_map` names."""
+
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+{imports}
+
+_AUTO_CLASSES = {{
+{rows}
+}}
+for _class, _auto_class in _AUTO_CLASSES.items():
+    # `save_pretrained` names the file that a class says it is from, and copies that with all it imports.
+    _class.__module__ = __name__
+    _class.register_for_auto_class(_auto_class)
+
+# With label smoothing, `Trainer` shifts the labels only for the classes named here.
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES["{package}/{model.config_class.model_type}"] = "{model.__name__}"
+'''
+
+
+def auto_classes(model: Any, processor: Any) -> dict[str, Any]:
+    """Each Auto class that gives one of our classes for this model, with that class."""
+    config = type(model.config)
+    classes = {"AutoConfig": config, **dict.fromkeys(_MODELS, type(model)), "AutoModel": MODEL_MAPPING[config]}
+    classes |= {"AutoProcessor": type(processor), "AutoTokenizer": type(processor.tokenizer)}
+    classes |= {name: mapping[config].get("torchvision") for name, mapping in _PIXELS.items() if config in mapping}
+    return {name: own for name, own in classes.items() if own and own.__module__.startswith(f"{PACKAGE}.")}
+
+
+def bundled_code(classes: dict[str, Any]) -> dict[str, str]:
+    """The content of each Python file."""
+    first = {own: name for name, own in reversed(classes.items())}
+    ordered = sorted(first, key=lambda own: (own.__module__, own.__name__))
+    entry = _ENTRY_CODE.format(
+        imports="\n".join(f"from .{flat_name(own.__module__)} import {own.__name__}" for own in ordered),
+        rows="\n".join(f'    {own.__name__}: "{first[own]}",' for own in ordered),
+        package=PACKAGE,
+        model=classes[_MODELS[0]],
+    )
+    return flatten(own.__module__ for own in ordered) | {f"{ENTRY}.py": notice() + entry}
+
+
+def write_bundle(model: Any, processor: Any, out: Path) -> None:
+    classes = auto_classes(model, processor)
+    for name, code in bundled_code(classes).items():
+        (out / name).write_text(code, encoding="utf-8")
+    names: dict[str, Any] = {name: f"{ENTRY}.{own.__name__}" for name, own in classes.items()}
+    if "AutoTokenizer" in names:
+        names["AutoTokenizer"] = [names["AutoTokenizer"], None]
+    for file, readers in _READERS.items():
+        if (out / file).is_file():
+            auto_map = {name: names[name] for name in readers if name in names}
+            write_document(out / file, _without_auto_maps(read_document(out / file)) | {"auto_map": auto_map})
+
+
+def _without_auto_maps(content: dict[str, Any]) -> dict[str, Any]:
+    """The authors' code does not come along."""
+    kept = {key: value for key, value in content.items() if key != "auto_map"}
+    return {key: _without_auto_maps(value) if isinstance(value, dict) else value for key, value in kept.items()}
+
+
+def missing_code(folder: Path) -> list[str]:
+    """The Python files that the config's `auto_map` names and `folder` lacks."""
+    named = read_document(folder / CONFIG).get("auto_map", {}).values()
+    files = {f"{name.partition('.')[0]}.py" for name in named if isinstance(name, str) and "--" not in name}
+    return sorted(file for file in files if not (folder / file).is_file())

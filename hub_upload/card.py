@@ -1,0 +1,174 @@
+"""The model card."""
+
+import json
+import re
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCard, ModelCardData
+
+from .documents import is_hub_id, scrub, without_tokens
+from .flatten import PACKAGE
+from .source import CARD, Source
+from .training_facts import training_results, training_settings
+from .weights import Weights
+
+_LICENCE_KEYS = ("license", "license_name", "license_link")
+_TRAINING_SECTION = re.compile(r"^## Training\n.*?(?=^## |\Z)", re.MULTILINE | re.DOTALL)
+_MEDIA = {"image": "pictures", "video": "videos", "audio": "sounds"}
+_SNIPPET = """```python
+{imports}from transformers import AutoModelForCausalLM, AutoProcessor
+
+name = {name}
+model = AutoModelForCausalLM.from_pretrained(name{options})
+processor = AutoProcessor.from_pretrained(name{options})
+
+content = [{content}]
+inputs = processor.apply_chat_template(
+    [{{"role": "user", "content": content}}],
+    add_generation_prompt=True,
+    tokenize=True,
+    return_dict=True,
+    return_tensors="pt",
+).to(model.device)
+output = model.generate(**inputs, max_new_tokens=64)
+print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+```"""
+
+
+def write_card(source: Source, weights: Weights, name: str, bundled: bool, out: Path) -> None:
+    """`name` is what the snippet loads: the repository, or else the folder."""
+    name = without_tokens(name)
+    data = _metadata(source, weights)
+    sections = [
+        f"---\n{data.to_yaml()}\n---",
+        f"# {_code(name)}",
+        _summary(source, weights, data.base_model),
+        _usage(name, bundled, weights.config.loaded_modalities),
+        _training(source),
+        _limits(source, weights, bundled),
+        _licence(data, bundled),
+    ]
+    ModelCard("\n\n".join(filter(None, sections)) + "\n").save(out / CARD)
+
+
+def _metadata(source: Source, weights: Weights) -> ModelCardData:
+    own = source.own.card_data()
+    base = source.base.card_data() if source.base else {}
+    if source.base:
+        # An adapter for an export of ours descends from what that does.
+        parents = source.base.hub_id or (base.get("base_model") if _is_ours(base) else None)
+    else:
+        parents = source.own.hub_id or own.get("base_model")
+    parents = [name for name in (parents if isinstance(parents, list) else [parents]) if is_hub_id(name)]
+    # With no base at hand, the source's card is the only witness. An adapter's says nothing of the base's licence.
+    licensed = base if source.base else own
+    licence = {key: _plain(scrub(licensed.get(key))) for key in _LICENCE_KEYS}
+    relation = "quantized" if weights.quantization == "bitsandbytes" and not source.record else "finetune"
+    return ModelCardData(
+        library_name="transformers",
+        pipeline_tag="image-text-to-text",
+        tags=[PACKAGE, weights.config.model_type],
+        base_model=parents[0] if len(parents) == 1 else parents or None,
+        base_model_relation=relation if parents else None,
+        **{key: value for key, value in licence.items() if value},
+    )
+
+
+def _is_ours(card: dict[str, Any]) -> bool:
+    return PACKAGE in (card.get("tags") or ())
+
+
+def _plain(value: Any) -> Any:
+    """A text on one line, a list of such, or else None."""
+    if isinstance(value, list):
+        return [_plain(inner) for inner in value if isinstance(inner, str)]
+    return " ".join(value.split()) if isinstance(value, str) else None
+
+
+def _code(value: Any) -> str:
+    """`value` as a code span, in which Markdown and HTML mean nothing."""
+    if isinstance(value, float):
+        value = f"{value:.4g}"
+    elif isinstance(value, list) and all(isinstance(inner, str) for inner in value):
+        value = ", ".join(value)
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    text = " ".join("".join(letter if letter.isprintable() else " " for letter in without_tokens(text)).split())
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text or not text else f"`{text}`"
+
+
+def _summary(source: Source, weights: Weights, parents: Any) -> str:
+    *others, last = ["text", *(_MEDIA[modality] for modality in weights.config.loaded_modalities)]
+    takes = f"{', '.join(others)} and {last}" if others else last
+    text = f"A `{weights.config.model_type}` model that takes {takes}, and answers in text."
+    if source.is_adapter:
+        return f"{text} It is {_code(parents) if parents else 'its base model'} with a LoRA adapter merged in."
+    if source.own.hub_id and not source.base:
+        return f"{text} It has the weights of {_code(parents)}, without further training."
+    return f"{text} It was made from {_code(parents)}." if parents else text
+
+
+def _usage(name: str, bundled: bool, modalities: tuple[str, ...]) -> str:
+    if bundled:
+        needs = (
+            f"The code is in this repository. It needs Python 3.11, torch, torchvision, Pillow and transformers 5 "
+            f"(it was exported with {version('transformers')}). Video and sound files need `av`, and a SentencePiece "
+            "tokenizer `sentencepiece`."
+        )
+    else:
+        needs = f"The files are laid out like the base model's, for the programs that serve that. With {PACKAGE}:"
+    parts = ['{"type": "image", "path": "picture.jpg"}'] if "image" in modalities else []
+    snippet = _SNIPPET.format(
+        imports="" if bundled else f"import {PACKAGE}\n",
+        name=json.dumps(name, ensure_ascii=not name.isprintable()),
+        options=", trust_remote_code=True" if bundled else "",
+        content=", ".join([*parts, '{"type": "text", "text": "What is this?"}']),
+    )
+    return f"## Use\n\n{needs}\n\n{snippet}"
+
+
+def _training(source: Source) -> str:
+    lists = [
+        f"{title}:\n\n" + "\n".join(f"- {_label(key)}: {_code(value)}" for key, value in scrub(facts).items())
+        for title, facts in (("Settings", training_settings(source)), ("Results", training_results(source)))
+        if facts
+    ]
+    if lists:
+        return "\n\n".join(["## Training", *lists])
+    if not _is_ours(source.own.card_data()):
+        return ""
+    earlier = _TRAINING_SECTION.search((source.own.folder / CARD).read_text(encoding="utf-8"))
+    return earlier[0].strip() if earlier else ""
+
+
+def _label(key: str) -> str:
+    return re.sub(r"[\W_]+", " ", key).strip()
+
+
+def _limits(source: Source, weights: Weights, bundled: bool) -> str:
+    limits = ["It keeps the base model's limits and biases, and can describe things that are not there."]
+    if source.is_adapter or source.record:
+        limits.append("Fine-tuning may have weakened other skills. Any result above is on the training's own data.")
+    if bundled:
+        limits.append(
+            "`trust_remote_code=True` runs the Python files of this repository. Read them, and pin `revision`."
+        )
+    if weights.quantization:
+        limits.append(f"The weights are quantized with {_code(weights.quantization)}.")
+    elif weights.tensors.keys() - weights.slots.keys():
+        limits.append("Parts that the code above does not load, such as speech output or draft stages, are unchanged.")
+    if weights.dequantized:
+        limits.append("The weights were restored from a quantized checkpoint, and keep its rounding errors.")
+    if source.is_adapter and source.record.get("settings", {}).get("quantize"):
+        limits.append("The adapter was trained on quantized weights and merged into the unquantized ones.")
+    return "## Limits\n\n" + "\n".join(f"- {limit}" for limit in limits)
+
+
+def _licence(data: ModelCardData, bundled: bool) -> str:
+    if named := data.license_name or data.license:
+        text = f"The weights are under the base model's licence, {_code(named)}."
+    else:
+        text = "No licence was found for the base model. Its terms still apply, so look them up before use."
+    return f"## Licence\n\n{text}" + (" The Python files state their own." if bundled else "")

@@ -1,0 +1,78 @@
+"""Full-precision tensors from those of an FP8 or bitsandbytes checkpoint."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+from ..configs.errors import InputError
+from .tensors import Stored
+
+_FP8_SCALES = ("scale", "weight_scale_inv")
+_FOUR_BIT_STATES = ("quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4")
+_FOUR_BIT_TABLES = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
+
+
+def dequantize(tensors: Mapping[str, Stored], dtype: torch.dtype) -> dict[str, Stored]:
+    """`tensors` with each quantized weight in `dtype`, and without its scales."""
+    result = dict(tensors)
+    if packed := [name for name in tensors if name.endswith((".qweight", ".weight_packed", ".weight_scale"))]:
+        raise InputError(
+            f"`{packed[0]}` is quantized by a method other than block FP8 and bitsandbytes, and cannot be restored. "
+            "Name the unquantized model with `--base-model`."
+        )
+    for name, weight in tensors.items():
+        if not name.endswith(".weight"):
+            continue
+        module = name.removesuffix("weight")
+        load: Callable[[], torch.Tensor]
+        if four_bit := _take(result, f"{name}.", (*_FOUR_BIT_STATES, *_FOUR_BIT_TABLES)):
+            shape, load = tuple(_quant_state(four_bit).shape), partial(_from_four_bit, weight, four_bit)
+        elif eight_bit := _take(result, module, ("SCB", "weight_format")):
+            shape, load = weight.shape, partial(_from_eight_bit, weight, eight_bit["SCB"])
+        elif weight.dtype.itemsize == 1 and (scales := _take(result, module, _FP8_SCALES)):
+            per_byte = 2 if weight.dtype == torch.int8 else 1  # FP4 comes in pairs.
+            shape, load = (
+                (*weight.shape[:-1], per_byte * weight.shape[-1]),
+                partial(_from_fp8, weight, *scales.values()),
+            )
+        elif weight.dtype.itemsize == 1:
+            raise InputError(
+                f"`{name}` is quantized and has no scales. Name the unquantized model with `--base-model`."
+            )
+        else:
+            continue
+        result[name] = replace(weight, dtype=dtype, shape=shape, load=load)
+    return result
+
+
+def _take(tensors: dict[str, Stored], prefix: str, names: tuple[str, ...]) -> dict[str, Stored]:
+    return {name: tensors.pop(prefix + name) for name in names if prefix + name in tensors}
+
+
+def _quant_state(parts: Mapping[str, Stored]) -> Any:
+    from bitsandbytes.functional import QuantState
+
+    return QuantState.from_dict({name: part.load() for name, part in parts.items()}, torch.device("cpu"))
+
+
+def _from_four_bit(weight: Stored, parts: Mapping[str, Stored]) -> torch.Tensor:
+    from bitsandbytes.functional import dequantize_4bit
+
+    state = _quant_state(parts)
+    return dequantize_4bit(weight.load(), state).reshape(state.shape)
+
+
+def _from_eight_bit(weight: Stored, largest: Stored) -> torch.Tensor:
+    from bitsandbytes.functional import int8_vectorwise_dequant
+
+    return int8_vectorwise_dequant(weight.load(), largest.load())
+
+
+def _from_fp8(weight: Stored, scales: Stored) -> torch.Tensor:
+    # The result has the type of the scales. As bytes they are exponents, which bfloat16 holds exactly.
+    factors = scales.load() if scales.dtype == torch.uint8 else scales.load().float()
+    return Fp8Dequantize(None).convert({"weight": weight.load(), "weight_scale_inv": factors})["weight"]

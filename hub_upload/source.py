@@ -1,0 +1,135 @@
+"""What SOURCE is: a checkpoint or an adapter, in a folder, on the hub or among a run's checkpoints, and its base."""
+
+import os
+import re
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCard, snapshot_download
+from huggingface_hub.errors import IncompleteSnapshotError
+
+from ..configs.errors import InputError
+from .documents import is_hub_id, read_document
+from .tensors import has_weights
+
+CONFIG, ADAPTER_CONFIG, CARD = "config.json", "adapter_config.json", "README.md"
+RECORD, STATE = "training.json", "trainer_state.json"
+OTHER_WEIGHTS = ("pytorch_model*", "*.gguf", "*.onnx", "*.onnx_data", "*.h5", "*.msgpack", "*.pth", "onnx/*")
+LICENCE_FILES = ("LICEN[SC]E*", "NOTICE*", "COPYING*", "USE_POLICY*")
+_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+_CACHED = re.compile(r"models--(.+)")
+
+
+@dataclass(frozen=True)
+class Place:
+    """A model's files on this machine, and its name on the hub if it has one."""
+
+    folder: Path
+    hub_id: str | None
+
+    def card_data(self) -> dict[str, Any]:
+        """The metadata of its model card. A card that cannot be read says nothing."""
+        try:
+            text = (self.folder / CARD).read_text(encoding="utf-8-sig")
+            return ModelCard(text, ignore_metadata_errors=True).data.to_dict() if text.startswith("---") else {}
+        except Exception:  # Any YAML can stand there.
+            return {}
+
+
+@dataclass(frozen=True)
+class Source:
+    own: Place
+    # What it was trained from, if that is known. Where only the card needs it, its folder may lack the model.
+    base: Place | None
+    is_adapter: bool
+    # What `polyvlm train` recorded.
+    record: dict[str, Any]
+
+    @property
+    def weights(self) -> Path:
+        """The folder with the config and the full weights, before any adapter."""
+        return self.own.folder if has_weights(self.own.folder) or self.base is None else self.base.folder
+
+    @property
+    def layout(self) -> Path:
+        """The folder whose files the export follows."""
+        return self.base.folder if self.base and has_weights(self.base.folder) else self.own.folder
+
+    @property
+    def folders(self) -> list[Path]:
+        return [place.folder for place in (self.own, self.base) if place]
+
+
+def find_source(name: str, base_name: str | None, whole_base: bool) -> Source:
+    """`base_name` overrides the base that the source names. `whole_base` fetches its weights for a full model too."""
+    own = _fetch(name)
+    if not any((own.folder / file).is_file() for file in (CONFIG, ADAPTER_CONFIG)):
+        own = Place(_last_checkpoint(own.folder, name), own.hub_id)
+    adapter = read_document(own.folder / ADAPTER_CONFIG)
+    run = own.folder.parent if _CHECKPOINT.fullmatch(own.folder.name) else own.folder
+    record = read_document(run / RECORD)
+    record = record if record.get("format") == 1 else {}
+    if base_name is not None:
+        return Source(own, _fetch_base(base_name), bool(adapter), record)
+    if adapter and not has_weights(own.folder):
+        return Source(own, _adapted_base(name, adapter), True, record)
+
+    card = own.card_data()
+    from_trainer = "generated_from_trainer" in (card.get("tags") or ())
+    named = record.get("base_model") or (card.get("base_model") if from_trainer else None)
+    base = None
+    if isinstance(named, str):
+        try:
+            base = _fetch_base(named) if whole_base else _fetch(named, allow_patterns=[CARD, *LICENCE_FILES])
+        except InputError as error:
+            warnings.warn(f"The export goes without its base model's files and licence: {error}", stacklevel=3)
+    return Source(own, base, bool(adapter), record)
+
+
+def _adapted_base(name: str, adapter: dict[str, Any]) -> Place:
+    remedy = "Name the model that it was trained on with `--base-model`."
+    if not (named := adapter.get("base_model_name_or_path")):
+        raise InputError(f"the adapter {name!r} names no base model. {remedy}")
+    try:
+        return _fetch_base(named, revision=adapter.get("revision"))
+    except InputError as error:
+        raise InputError(f"{name!r} is an adapter for {named!r}, but {error} {remedy}") from error.__cause__
+
+
+def _fetch_base(name: str, **options: Any) -> Place:
+    base = _fetch(name, **options)
+    if not (base.folder / CONFIG).is_file() or not has_weights(base.folder):
+        raise InputError(f"the base model {name!r} has no {CONFIG} or no weights in safetensors files.")
+    return base
+
+
+def _fetch(name: str, **options: Any) -> Place:
+    folder = Path(os.path.expanduser(name))
+    if name and folder.is_dir():
+        folder = folder.resolve()
+        cached = _CACHED.fullmatch(folder.parent.parent.name) if folder.parent.name == "snapshots" else None
+        return Place(folder, cached[1].replace("--", "/") if cached else None)
+    if not is_hub_id(name):
+        raise InputError(f"there is no folder {name!r}, and it is no hub id.")
+    try:
+        return Place(Path(snapshot_download(name, ignore_patterns=list(OTHER_WEIGHTS), **options)), name)
+    except IncompleteSnapshotError as error:  # Offline, with just the files that loading once needed.
+        return Place(Path(error.snapshot_path), name)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"{name!r} is no folder, and could not be fetched from the hub ({reason}).") from error
+
+
+def _last_checkpoint(folder: Path, name: str) -> Path:
+    """`Trainer` writes its state after the model, so a checkpoint that has one was not cut short before that."""
+    names = [_CHECKPOINT.fullmatch(state.parent.name) for state in folder.glob(f"checkpoint-*/{STATE}")]
+    if not any(names):
+        raise InputError(
+            f"{name!r} has no {CONFIG}, no {ADAPTER_CONFIG} and no checkpoint. Pass a model, an adapter or the folder "
+            "of a training run."
+        )
+    last = max(filter(None, names), key=lambda match: int(match[1]))[0]
+    warnings.warn(f"{name} holds no final model, so its {last} is exported.", stacklevel=4)
+    return folder / last

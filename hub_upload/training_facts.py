@@ -1,0 +1,83 @@
+"""The settings and results of the training behind a source, as far as its folder has them."""
+
+import pickle
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import torch
+
+from .documents import read_document
+from .source import ADAPTER_CONFIG, STATE, Source
+
+_ADAPTER = {
+    "r": "rank",
+    "lora_alpha": "alpha",
+    "lora_dropout": "dropout",
+    "use_rslora": "rsLoRA",
+    "use_dora": "DoRA",
+    "modules_to_save": "trained in full",
+}
+# Only these are published: the others include paths, and the hub token.
+_TRAINER = {
+    "learning_rate": "learning_rate",
+    "lr_scheduler_type": "schedule",
+    "warmup_steps": "warmup",
+    "weight_decay": "weight_decay",
+    "per_device_train_batch_size": "batch_size",
+    "gradient_accumulation_steps": "accumulate",
+    "optim": "optimizer",
+    "seed": "seed",
+}
+_NOT_SETTINGS = ("model", "full", "save_steps")
+_TIMINGS = ("runtime", "per_second", "preparation_time")
+
+
+def training_settings(source: Source) -> dict[str, Any]:
+    folder, record = source.own.folder, source.record
+    facts = _trainer_arguments(folder / "training_args.bin")
+    adapter = read_document(folder / ADAPTER_CONFIG)
+    facts |= {label: adapter[key] for key, label in _ADAPTER.items() if adapter.get(key)}
+    if source.is_adapter or record:
+        facts = {"method": "LoRA, merged" if source.is_adapter else "full fine-tuning"} | facts
+    settings = record.get("settings", {})
+    facts |= {key: value for key, value in settings.items() if key not in _NOT_SETTINGS and (value or key == "seed")}
+    # A file's name tells readers something, and its folder does not.
+    facts |= {key: PureWindowsPath(record[key]["path"]).name for key in ("data", "eval_data") if record.get(key)}
+    facts |= {f"{kind}_rows": count for kind, count in record.get("rows", {}).items() if count}
+    return facts | {key: record[key] for key in ("trainable_parameters", "versions") if key in record}
+
+
+def training_results(source: Source) -> dict[str, Any]:
+    state = read_document(source.own.folder / STATE)
+    if not state:  # A checkpoint has its own, and the record's are those of the finished run.
+        return {key: value for key, value in (source.record.get("results") or {}).items() if value is not None}
+    results = {"steps": state.get("global_step"), "epochs": state.get("epoch")}
+    for entry in state.get("log_history", ()):
+        for key, value in entry.items():
+            if key in ("loss", "eval_loss"):
+                results.setdefault(f"first_{key}", value)
+            if key in ("loss", "train_loss") or (key.startswith("eval_") and not key.endswith(_TIMINGS)):
+                results["mean_loss" if key == "train_loss" else key] = value
+    return {key: value for key, value in results.items() if value is not None}
+
+
+class _Inert:
+    """Stands in for each class of a pickle, and keeps what it is given."""
+
+    def __init__(self, *arguments: Any, **_: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+def _trainer_arguments(path: Path) -> dict[str, Any]:
+    """`Trainer` keeps its settings in a pickle. None of the code that it names is run."""
+    try:
+        named = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        with torch.serialization.safe_globals([(type("Inert", (_Inert,), {}), name) for name in named]):
+            values = dict(torch.load(path, map_location="cpu", weights_only=True).state)
+    except (OSError, ValueError, TypeError, RuntimeError, AttributeError, pickle.UnpicklingError):
+        return {}
+    found = {label: values[key] for key, label in _TRAINER.items() if values.get(key) is not None}
+    return {label: value.arguments[0] if isinstance(value, _Inert) else value for label, value in found.items()}
