@@ -39,7 +39,8 @@ def plan_check(source: Source, weights: Weights, bundled: bool) -> dict[str, Any
             f"checking the export needs {math.ceil(min(needs.values()) / 1e9)} GB of memory, and {free / 1e9:.0f} GB "
             f"are free. {_SKIP}"
         )
-    stored = {slot.name: weights.tensors[name].dtype for name, slot in weights.slots.items()}
+    stored: dict[str, Any] = {slot.name: weights.tensors[name].dtype for name, slot in weights.slots.items()}
+    stored = {head: stored.get(table) for head, table in weights.model.all_tied_weights_keys.items()} | stored
     processor, tokenizer = trained_with(source)
     return {
         "bundled": bundled,

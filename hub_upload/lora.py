@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError
 
 from ..configs.errors import InputError
+from ..modeling.names import renamer
 from .documents import read_document
 from .slots import Slot
 from .source import ADAPTER_CONFIG
@@ -72,7 +73,7 @@ class Adapter:
         _require_plain_lora(self.settings)
         self.changes: dict[str, Change] = defaultdict(Change)
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-        self._rename = model._renamer()
+        self._rename = renamer(model, further=model.adapter_names)
         [self._tables] = model._tied_weights_keys.items()
         layers: dict[tuple[str, str], dict[str, torch.Tensor]] = defaultdict(dict)
         for key, tensor in _read_weights(folder).items():

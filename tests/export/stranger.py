@@ -51,7 +51,9 @@ def tune_and_save(folder, saved):
     model, processor = load(folder)
     inputs = encode(processor, QUESTION)
     before = model(**inputs).logits
-    targets = [name for name, _ in model.named_modules() if name.endswith(("q_proj", "q_b_proj")) and "index" not in name]
+    targets = [
+        name for name, _ in model.named_modules() if name.endswith(("q_proj", "q_b_proj")) and "index" not in name
+    ]
     model = get_peft_model(model, LoraConfig(r=2, target_modules=targets))
     model(**inputs, labels=inputs.input_ids.masked_fill(inputs.mm_token_type_ids > 0, -100)).loss.backward()
     torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], lr=0.05).step()

@@ -56,7 +56,9 @@ def stranger(shared, checkpoints, tmp_path_factory):
         for name in ("HF_HUB_CACHE", "HF_MODULES_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN"):
             environment.pop(name, None)
         script = Path(__file__).with_name("stranger.py")
-        subprocess.run([sys.executable, "-I", script], cwd=folder, env=environment, stdin=subprocess.DEVNULL, check=True)
+        subprocess.run(
+            [sys.executable, "-I", script], cwd=folder, env=environment, stdin=subprocess.DEVNULL, check=True
+        )
     return Stranger(folder, torch.load(folder / "results.pt"))
 
 
@@ -95,7 +97,9 @@ def four_bit(stranger, name, out):
     model = AutoModelForCausalLM.from_pretrained(stranger.folder / name, dtype=torch.float32, **settings)
     assert quantized
     assert quantized == [name for name, module in model.named_modules() if type(module).__name__ == "Linear4bit"]
-    assert_close(logits, model(**encode(AutoProcessor.from_pretrained(stranger.folder / name), stranger.question)).logits)
+    assert_close(
+        logits, model(**encode(AutoProcessor.from_pretrained(stranger.folder / name), stranger.question)).logits
+    )
 
 
 def other_classes(stranger, name, out):

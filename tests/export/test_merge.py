@@ -144,7 +144,9 @@ def test_fp8_and_fp4_are_restored_before_merging(shared, tmp_path):
     tensors, config = tensors_in(out), read_json(base / "config.json")
     assert tensors.keys() == {name for name in tensors_in(base) if not name.endswith(".scale")}
     assert {value.dtype for value in tensors.values()} == {torch.bfloat16, torch.float32, torch.int64}
-    assert read_json(out / "config.json") == {k: config[k] for k in config.keys() - {"quantization_config", "expert_dtype"}}
+    assert read_json(out / "config.json") == {
+        k: config[k] for k in config.keys() - {"quantization_config", "expert_dtype"}
+    }
     expected = tuned(**encode(AutoProcessor.from_pretrained(base), QUESTION)).logits
     assert_close(logits_of(export(tmp_path / "adapter", tmp_path / "wide", dtype="float32"), QUESTION), expected)
 
@@ -156,7 +158,9 @@ def test_a_bitsandbytes_checkpoint_stays_quantized_unless_an_adapter_is_merged(c
     tiny, base = checkpoints("intern-s1-moe"), tmp_path / "base"
     tiny.load(quantization_config=BitsAndBytesConfig(**settings), device_map="cpu").save_pretrained(base)
     tiny.processor.save_pretrained(base)
-    torch.testing.assert_close(tensors_in(export(base, tmp_path / "copy", check=True)), tensors_in(base), atol=0, rtol=0)
+    torch.testing.assert_close(
+        tensors_in(export(base, tmp_path / "copy", check=True)), tensors_in(base), atol=0, rtol=0
+    )
 
     model = AutoModelForCausalLM.from_pretrained(base)
     tune(model, lora_config(model, ["language", "experts"], r=2), tmp_path / "adapter")
