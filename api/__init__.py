@@ -7,6 +7,7 @@ from . import _registry
 from ._chat import Chat
 from ._parts import from_parts
 from .configs.errors import InputError
+from .hub_upload.export import export
 from .processors.limits import limits
 from .processors.media.audio import load_audio
 from .processors.media.image import load_image
@@ -19,6 +20,7 @@ __all__ = [
     "Chat",
     "ChatCollator",
     "InputError",
+    "export",
     "from_parts",
     "limits",
     "load_audio",

@@ -11,6 +11,7 @@ from transformers.utils import logging
 from .._chat import DEFAULT_MAX_NEW_TOKENS
 from .chat import run_chat
 from .demo import DEFAULT_STEPS, HELD_OUT_DIGITS, run_demo
+from .export import export
 from .faults import report
 from .info import info
 from .loading import Precision, Quantization, load_model
@@ -51,6 +52,7 @@ def demo(
 
 
 app.command()(train)
+app.command()(export)
 app.command()(info)
 
 
