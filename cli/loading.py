@@ -68,12 +68,7 @@ def load_processor(name: str) -> Any:
 
 def load_model(name: str, dtype: str, quantize: str | None = None, device_map: Any = "auto") -> Any:
     options = {"quantization_config": _quantization_config(name, dtype, quantize)} if quantize else {}
-    model, report = AutoModelForCausalLM.from_pretrained(
-        name, dtype=str(dtype), device_map=device_map, output_loading_info=True, **options
-    )
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{name!r} lacks {len(missing)} weights, such as `{missing[0]}`. Get a complete copy.")
-    return model
+    return AutoModelForCausalLM.from_pretrained(name, dtype=str(dtype), device_map=device_map, **options)
 
 
 def _quantization_config(name: str, dtype: str, quantize: str) -> BitsAndBytesConfig:

@@ -108,7 +108,7 @@ def train(
         save_steps=save_steps,
         seed=seed,
     )
-    run = Run(settings, processor, out, keep, workers, recompute)
+    run = Run(settings, processor, out.expanduser(), keep, workers, recompute)
     run.execute({"data": data, "eval_data": eval_data}, media_root, skip_bad_rows, overwrite)
 
 

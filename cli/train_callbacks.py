@@ -1,7 +1,6 @@
 """What `polyvlm train` adds to `Trainer`: checkpoints that survive a kill, and a display of progress."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -23,10 +22,6 @@ class Checkpoints(TrainerCallback):
     def __init__(self, folder: RunFolder, keep: int) -> None:
         self.folder, self.keep = folder, keep
 
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any, **kwargs: Any) -> None:
-        # With several processes, `Trainer` would shuffle the rest of a resumed epoch as if it were the first.
-        train_dataloader.set_epoch(int(state.epoch or 0))
-
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         control.should_log |= control.should_save
 
@@ -46,7 +41,7 @@ class Checkpoints(TrainerCallback):
     def _complete(self, state: Any) -> None:
         with replacing(self.folder.path / PLOT) as draft:
             save_loss_plot(state.log_history, state.max_steps, draft)
-        seal(Path(self.folder.path, f"checkpoint-{state.global_step}"))
+        seal(self.folder.path / f"checkpoint-{state.global_step}")
         self.folder.prune(state.global_step, self.keep)
 
 

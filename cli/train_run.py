@@ -37,7 +37,9 @@ class Run:
 
     def __post_init__(self) -> None:
         self.folder = RunFolder(self.out)
-        self.collator = _LossCollator(self.processor, self.settings.max_length, self.settings.packing)
+        self.collator = _LossCollator(
+            self.processor, self.settings.max_length, self.settings.packing, match_inference=True
+        )
         base = base_of(self.settings.model)
         self.base = absolute(base or self.settings.model)
         self.adapter = self.settings.model if base else None
@@ -127,6 +129,7 @@ class Run:
             disable_tqdm=True,
             log_level_replica="passive",
             use_cache=True,  # `Trainer` writes this into the config that is saved.
+            ddp_find_unused_parameters=False,
             use_cpu=not accelerated,
             dataloader_num_workers=self.workers,
             dataloader_pin_memory=accelerated,

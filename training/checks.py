@@ -1,5 +1,6 @@
 """Trying every row as training will use it, before any weight is loaded."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -37,7 +38,9 @@ class Finding(NamedTuple):
 
 def check_rows(selection: Selection, collator: ChatCollator, workers: int) -> Iterator[Finding]:
     """A finding for each row, in order. Its media is decoded and dropped again."""
-    trials: Any = _Trials(selection, collator)
+    uncut = copy.copy(collator)
+    uncut.max_length = None
+    trials: Any = _Trials(selection, collator, uncut)
     for findings in DataLoader(trials, batch_size=16, num_workers=workers, collate_fn=list):
         yield from findings
 
@@ -46,6 +49,7 @@ def check_rows(selection: Selection, collator: ChatCollator, workers: int) -> It
 class _Trials:
     selection: Selection
     collator: ChatCollator
+    uncut: ChatCollator
 
     def __len__(self) -> int:
         return len(self.selection)
@@ -55,7 +59,7 @@ class _Trials:
         try:
             row = self.selection[position]
             with located(self.selection.rows.place(index)):
-                whole = ChatCollator(self.collator.processor)._encode(row)
+                whole = self.uncut._encode(row)
                 too_long = len(whole.ids) > (self.collator.max_length or len(whole.ids))
                 used = self.collator._encode(row) if too_long else whole
         except InputError as error:

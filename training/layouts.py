@@ -188,8 +188,6 @@ def _check_conversation(messages: list[Message]) -> None:
 
 
 def _text_part(text: str) -> dict[str, str]:
-    if broken := re.search("[\ud800-\udfff]", text):
-        raise InputError(f"a text holds half of a character, {broken[0]!r}, as a cut-off emoji leaves. Remove it.")
     return {"type": "text", "text": unicodedata.normalize("NFC", text)}
 
 
