@@ -13,6 +13,7 @@ from PIL import Image
 from polyvlm import ChatCollator, InputError, read_dataset
 
 from ..helpers import picture, reply, user
+from .runs import chat
 
 LAYOUTS = {
     "swift.jsonl": 5,
@@ -32,10 +33,6 @@ def files(tmp_path, monkeypatch):
     (tmp_path / "sub").mkdir()
     for name in ("a.png", "b.png", "sub/c.png", "v.mp4", "s.wav"):
         (tmp_path / name).write_text("Reading a dataset opens no media.")
-
-
-def chat(question, answer="Yes.", **columns):
-    return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}], **columns}
 
 
 def sharegpt(question, **columns):
@@ -178,7 +175,7 @@ def test_pictures_inside_the_data_are_opened_only_when_used(onevision, tmp_path,
         (chat(""), "message 0 is empty"),
         (chat("A", None), "message 1: it has no `content`"),
         (chat("A", 7), "message 1: its `content` is a int"),
-        (chat("\ud83d"), "half of a character"),
+        (chat("\ud83d"), "lone surrogate"),
         ({"messages": [user("A"), reply("B", weight=0.5)]}, "`weight` is 0.5"),
         ({"messages": [{"role": "customer", "content": "A"}]}, "role is 'customer'"),
         ({"messages": [{"role": "user", "from": "gpt"}]}, "both `role` and `from`"),
