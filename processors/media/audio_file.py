@@ -87,16 +87,16 @@ def decode_audio(file: SourceFile, samples: Samples) -> float:
     """Add the file's sound to `samples`. Returns how many seconds after the file's video it begins."""
     with open_stream(mend_ogg(file), "audio") as (container, stream):
         _check_duration(file, container, stream, samples)
-        lost = _decode(container, stream, samples)
+        start, lost = _decode(container, stream, samples)
         lost += samples.seconds * missing_bytes(file, container.format.name) / file.size
         lost = max(lost, _promised_seconds(container, stream) - samples.seconds)
         if math.isinf(lost) or not lost <= min(_HARMLESS_SECONDS, _HARMLESS_SHARE * (samples.seconds + lost)):
             raise InputError(CUT_OFF)
 
         video = main_stream(container, "video")
-        if video is None or video.start_time is None or stream.start_time is None:
+        if video is None or video.start_time is None:
             return 0
-        delay = float(stream.start_time * stream.time_base - video.start_time * video.time_base)
+        delay = start - float(video.start_time * video.time_base)
         return delay if abs(delay) > _IN_STEP else 0
 
 
@@ -112,7 +112,8 @@ def _promised_seconds(container: Any, stream: Any) -> float:
     stated = _stated_seconds(container, stream)
     if container.format.name == "flac":
         return stated - int.from_bytes(stream.codec_context.extradata[2:4]) / stream.rate
-    if container.format.name in ("ogg", "matroska,webm"):
+    # Beside other streams, FFmpeg may give this one the duration of the whole file.
+    if container.format.name in ("ogg", "matroska,webm") and len(container.streams) == 1:
         return stated - max(0, (container.start_time or 0) / 1_000_000) - _GAP[0]
     return 0
 
@@ -135,12 +136,15 @@ def _check_duration(file: SourceFile, container: Any, stream: Any, samples: Samp
                 samples.check(float(length * stream.time_base))
 
 
-def _decode(container: Any, stream: Any, samples: Samples) -> float:
-    """Add the stream to `samples`. Returns the seconds of damaged packets at its end, not counting the last one."""
+def _decode(container: Any, stream: Any, samples: Samples) -> tuple[float, float]:
+    """Add the stream to `samples`.
+
+    Returns its start time or NaN, and the seconds of damaged packets at its end, not counting the last one.
+    """
     import av
 
     damaged: list[float] = []
-    expected = math.inf
+    start = expected = math.nan
     for packet in container.demux(stream):
         try:
             frames = packet.decode()
@@ -156,11 +160,12 @@ def _decode(container: Any, stream: Any, samples: Samples) -> float:
             damaged = []
         for frame in frames:
             time = math.nan if frame.time is None else frame.time
+            start = start if samples.seconds else time
             if _GAP[0] < time - expected <= _GAP[1]:  # Nothing was recorded, and what follows must keep its time.
                 samples.add(np.zeros(round((time - expected) * frame.sample_rate), np.float32), frame.sample_rate)
             samples.add(_mono(frame), frame.sample_rate)
             expected = time + frame.samples / frame.sample_rate
-    return sum(damaged[:-1])
+    return start, sum(damaged[:-1])
 
 
 @np.errstate(invalid="ignore", over="ignore")  # Such samples are refused afterwards.

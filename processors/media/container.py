@@ -21,7 +21,7 @@ def open_stream(file: SourceFile, kind: str) -> Iterator[tuple[Any, Any]]:
     import av
 
     # FFmpeg decodes a frame to learn about a stream, and counts its padding as pixels.
-    guard = {"max_pixels": str(int(min(2 * limits.pixels + 2**20, 2**31 - 1)))}
+    guard = {"max_pixels": str(int(min(limits.pixels + 2**22, 2**31 - 1)))}
     try:
         # Without a protocol, a playlist cannot make FFmpeg open other files or addresses.
         options = {"protocol_whitelist": "none", **guard}

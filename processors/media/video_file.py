@@ -60,7 +60,7 @@ def _seek_and_decode(container: Any, stream: Any, frames: Frames, places: list[P
     try:
         for run in runs:
             key, wanted = run[0].key, [place.stamp for place in reversed(run)]
-            packets = dropwhile(lambda p, key=key: p.pts != key, packets_from(container, stream, key, frames.first))  # type: ignore[misc]
+            packets = _from_keyframe(packets_from(container, stream, key, frames.first), key)
             for number, (stamp, frame) in enumerate(_decode(container, stream, packets, set(wanted))):
                 if number == 0 and stamp == key and not frame.key_frame:
                     return False
@@ -73,6 +73,11 @@ def _seek_and_decode(container: Any, stream: Any, frames: Frames, places: list[P
     except av.FFmpegError:
         return False
     return True
+
+
+def _from_keyframe(packets: Iterable[Any], key: int) -> Iterator[Any]:
+    """Seeking may have landed on an earlier one."""
+    return dropwhile(lambda packet: packet.pts != key, packets)
 
 
 def _decode_from_start(container: Any, stream: Any, index: Index, stamps: list[int], store: FrameStore) -> None:
