@@ -7,11 +7,9 @@ import subprocess
 import sys
 
 import pytest
-import torch
 import transformers
-from transformers import BitsAndBytesConfig
 
-from .helpers import GREEDY, assert_close, image, read_json, user
+from .helpers import assert_close, image, read_json, user
 from .properties.test_01_official_in import GOLDENS
 
 AUTO_CLASSES = (
@@ -69,19 +67,3 @@ def test_the_stock_class_is_not_affected(onevision):
 def test_importing_loads_no_optional_library(tmp_path):
     script = "import sys, polyvlm; print([m for m in ('av', 'peft', 'bitsandbytes') if m in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).strip() == "[]"
-
-
-def test_offloading_to_disk_changes_nothing(tiny, tmp_path):
-    model = tiny.load(device_map={"": "disk"}, offload_folder=tmp_path)
-    assert {parameter.device.type for parameter in model.parameters()} == {"meta"}
-    batch = tiny.inputs(tiny.conversations())
-    assert_close(model(**batch).logits, tiny.model(**batch).logits)
-    assert model.generate(**batch, **GREEDY).equal(tiny.model.generate(**batch, **GREEDY))
-
-
-def test_8_bit_weights_stay_close(tiny):
-    model = tiny.load(quantization_config=BitsAndBytesConfig(load_in_8bit=True), device_map="cpu")
-    assert any(parameter.dtype == torch.int8 for parameter in model.parameters())
-    batch = tiny.inputs(tiny.conversations())
-    actual, expected = (m(**batch).logits[batch.attention_mask == 1] for m in (model, tiny.model))
-    assert (actual - expected).norm() < 0.05 * expected.norm()

@@ -98,6 +98,12 @@ def test_damage_in_the_middle_is_refused(tmp_path):
         load_audio(content)
 
 
+def test_a_download_that_left_zeros_is_refused(tmp_path):
+    content = sound_file(tmp_path / "a.webm", "libopus").read_bytes()
+    with pytest.raises(InputError, match="truncated or damaged"):
+        load_audio(content[: len(content) // 2].ljust(len(content), b"\0"))
+
+
 def test_a_header_written_to_a_pipe_states_no_length(tmp_path):
     content = bytearray(sound_file(tmp_path / "a.wav", "pcm_s16le").read_bytes())
     for at in (4, content.index(b"data") + 4):
