@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import psutil
+import psutil  # type: ignore[import-untyped]
 from PIL import Image
 from transformers import AutoProcessor
 

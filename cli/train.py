@@ -65,6 +65,9 @@ def train(
     keep: Annotated[int, _option(_RUN, "How many checkpoints to keep.", min=1)] = 3,
     workers: Annotated[int, _option(_RUN, "Extra processes that check and prepare rows.", min=0)] = 0,
     recompute: Annotated[bool | None, _option(_RUN, "Activation checkpointing. Default: on a GPU.")] = None,
+    feature_cache: Annotated[
+        float, _option(_RUN, "GiB of frozen encoders' features to keep; 0 keeps none.", min=0, max=2**20)
+    ] = 4,
     overwrite: Annotated[bool, _option(_RUN, "Start again, replacing the run or model in DIR.", "--overwrite")] = False,
 ) -> None:
     """Fine-tune a model on a file of conversations. After an interruption, the same command resumes."""
@@ -108,7 +111,7 @@ def train(
         save_steps=save_steps,
         seed=seed,
     )
-    run = Run(settings, processor, out.expanduser(), keep, workers, recompute)
+    run = Run(settings, processor, out.expanduser(), keep, workers, recompute, int(feature_cache * 2**30))
     run.execute({"data": data, "eval_data": eval_data}, media_root, skip_bad_rows, overwrite)
 
 

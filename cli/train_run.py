@@ -13,8 +13,8 @@ from transformers import BatchFeature, PrinterCallback, Trainer, TrainingArgumen
 
 from ..configs.errors import InputError
 from ..training.checks import Selection
-from ..training.collator import ChatCollator
 from ..training.dataset import Rows
+from ..training.feature_cache import FeatureCache, ItemCollator
 from ..training.run_folder import FORMAT, PLOT, Faults, RunFolder
 from ..training.settings import Settings
 from ..training.trainable import make_trainable
@@ -34,6 +34,7 @@ class Run:
     keep: int
     workers: int
     recompute: bool | None
+    cache_bytes: int
 
     def __post_init__(self) -> None:
         self.folder = RunFolder(self.out)
@@ -142,6 +143,8 @@ class Run:
         trainer.remove_callback(PrinterCallback)
         if trainer.is_fsdp_enabled:  # With any other type, a checkpoint holds no model that loads.
             trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
+        elif not trainer.is_deepspeed_enabled:  # Where weights are sharded, all processes must run the same encoders.
+            self.collator.frozen = FeatureCache(model, self.cache_bytes).modalities
         with display.bar:
             trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
 
@@ -157,7 +160,7 @@ class Run:
         say(f"Try it: {shlex.join(['polyvlm', 'chat', str(self.out), *quantize])}")
 
 
-class _LossCollator(ChatCollator):
+class _LossCollator(ItemCollator):
     """Evaluation needs no logits either, and those of a long row take gigabytes."""
 
     def __call__(self, rows: Any) -> BatchFeature:
