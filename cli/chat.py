@@ -23,13 +23,13 @@ def run_chat(
     name: str,
     files: Sequence[str],
     prompt: str | None,
-    system: str | None,
+    options: dict[str, Any],
     load_model: Callable[[str], Any],
     settings: dict[str, Any],
 ) -> None:
     processor = load_processor(name)
     attached = _attach(files, processor)  # Before the weights, which may take minutes.
-    chat = Chat(load_model(name), processor, system=system)
+    chat = Chat(load_model(name), processor, **options)
     if prompt is None:
         _converse(chat, processor, attached, settings)
     else:

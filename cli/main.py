@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from logging import getLogger
 from pathlib import Path
 from typing import Annotated
 
@@ -28,6 +29,7 @@ def chat(
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = DEFAULT_MAX_NEW_TOKENS,
     temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy. Default: the checkpoint's.")] = None,
+    thinking: Annotated[bool | None, typer.Option(help="Reason before answering. Default: the checkpoint's.")] = None,
     dtype: Annotated[Precision, typer.Option(help="'auto' is the checkpoint's.")] = Precision.auto,
     quantize: Annotated[Quantization | None, typer.Option(help="Quantize the decoder as it loads.")] = None,
 ) -> None:
@@ -35,7 +37,14 @@ def chat(
     settings: dict[str, object] = {"max_new_tokens": max_new_tokens}
     if temperature is not None:
         settings |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    run_chat(model, files or [], prompt, system, partial(load_model, dtype=dtype, quantize=quantize), settings)
+    run_chat(
+        model,
+        files or [],
+        prompt,
+        {"system": system, "enable_thinking": thinking},
+        partial(load_model, dtype=dtype, quantize=quantize),
+        settings,
+    )
 
 
 @app.command()
@@ -59,6 +68,7 @@ app.command()(info)
 def main(arguments: list[str] | None = None) -> int:
     """Run a command and return its exit status."""
     logging.set_verbosity_error()
+    getLogger("bitsandbytes").setLevel("ERROR")  # In 8 bits it warns of each product that is not in float16.
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
     arguments = sys.argv[1:] if arguments is None else arguments

@@ -92,7 +92,6 @@ class Run:
             device_map = "auto"
         elif has_accelerator() and settings.quantize:
             device_map = {"": state.device}
-        # `Trainer` would restore only those weights that have the same name on disk and in memory.
         name, adapter = (str(checkpoint), None) if checkpoint and settings.full else (self.base, self.adapter)
         # Small updates to a 16-bit weight would round away, so trained weights are float32, as PEFT's are.
         model = load_model(name, Precision.float32 if settings.full else settings.dtype, settings.quantize, device_map)
@@ -139,7 +138,8 @@ class Run:
         arguments._n_gpu = min(arguments.n_gpu, 1)
         display = Display(done, steps)
         callbacks = [Checkpoints(self.folder, self.keep), display]
-        trainer = Trainer(model, arguments, self.collator, training, evaluation, self.processor, callbacks=callbacks)
+        kind = _LoadedTrainer if settings.full else Trainer
+        trainer = kind(model, arguments, self.collator, training, evaluation, self.processor, callbacks=callbacks)
         trainer.remove_callback(PrinterCallback)
         if trainer.is_fsdp_enabled:  # With any other type, a checkpoint holds no model that loads.
             trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
@@ -158,6 +158,13 @@ class Run:
         quantize = ["--quantize", self.settings.quantize] if self.settings.quantize else []
         say(f"Done. The result is in {self.out}, and {self.out / PLOT} shows the loss.")
         say(f"Try it: {shlex.join(['polyvlm', 'chat', str(self.out), *quantize])}")
+
+
+class _LoadedTrainer(Trainer):
+    """For a model that came from the checkpoint. `Trainer` fails on reading the config of one with scaled rotations."""
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        pass
 
 
 class _LossCollator(ItemCollator):

@@ -10,7 +10,10 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming
 
+from .attention import route_sdpa
 from .integrity import IntegrityMixin
+from .kernels import choose_kernels
+from .names import in_memory_form
 from .quantization import requantizable
 
 
@@ -39,9 +42,26 @@ class MultimodalPreTrainedModel(IntegrityMixin, PreTrainedModel):
             mapping = [*renamings, *cls.checkpoint_converters]
             register_checkpoint_conversion_mapping(cls.__name__, mapping, overwrite=True)
 
+    def post_init(self) -> None:
+        super().post_init()
+        route_sdpa(self)
+        choose_kernels(self)
+
     @classmethod
     def from_pretrained(cls, *args: Any, config: Any = None, **kwargs: Any) -> Any:
-        return super().from_pretrained(*args, config=requantizable(config, kwargs.get("quantization_config")), **kwargs)
+        config = requantizable(config, kwargs.get("quantization_config"))
+        loaded = super().from_pretrained(*args, config=config, **kwargs)
+        choose_kernels(loaded[0] if isinstance(loaded, tuple) else loaded)
+        return loaded
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        """This also takes a checkpoint's names. `Trainer` resumes with those, and would restore no weight."""
+        return super().load_state_dict(in_memory_form(self, state_dict), *args, **kwargs)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """What `to` and its like end in, also when they are called on a wrapper."""
+        choose_kernels(super()._apply(*args, **kwargs))
+        return self
 
     @property
     def device(self) -> torch.device:

@@ -17,6 +17,7 @@ from .adapters import AdapterMixin, refuse_unmatched_adapter_keys
 from .backbone import MultimodalModel
 from .base import MultimodalPreTrainedModel, is_padding_mask, with_keywords
 from .generation import MultimodalGenerationMixin
+from .packing import gains_from_packing, join_rows
 
 IGNORE = -100
 # What `ChatCollator` reads from a row. Naming them in `forward` keeps `Trainer` from dropping them.
@@ -99,22 +100,30 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
         targets = _targets(labels, kwargs.pop("shift_labels", None))
         items_in_batch = kwargs.pop("num_items_in_batch", None)
         training = self.training and targets is not None
+        skip_logits = targets is not None and (training if skip_logits is None else skip_logits)
+        prompt = {"input_ids": input_ids, "inputs_embeds": inputs_embeds, "mm_token_type_ids": mm_token_type_ids}
+        use_cache = False if training and use_cache is None and cache is None else use_cache
+        # If nothing but the loss is wanted of the rows, their padding need not run.
+        only_loss = skip_logits and use_cache is False and cache is None and not self._records_states(kwargs)
+        if only_loss and position_ids is None and targets is not None:
+            shaped = all(rows is None or rows.shape[:2] == targets.shape for rows in prompt.values())
+            if shaped and gains_from_packing(self.config.get_text_config(), attention_mask, targets != IGNORE):
+                prompt, attention_mask = join_rows(attention_mask, prompt | {"targets": targets}), None
+                targets, position_ids = prompt.pop("targets"), prompt.pop("position_ids")
         outputs = self.base_model(
-            input_ids=input_ids,
+            **prompt,
             attention_mask=attention_mask,
             position_ids=position_ids,
             cache=cache,
-            inputs_embeds=inputs_embeds,
-            mm_token_type_ids=mm_token_type_ids,
             mm_encoder_outputs=mm_encoder_outputs,
-            use_cache=False if training and use_cache is None and cache is None else use_cache,
+            use_cache=use_cache,
             return_dict=True,
             **kwargs,
         )
         hidden = outputs.last_hidden_state
 
         loss = logits = aux_loss = None
-        if targets is None or not (training if skip_logits is None else skip_logits):
+        if not skip_logits:
             logits = self._score(slice_logits_to_keep(hidden, logits_to_keep))
         if targets is not None:
             loss = self._loss(hidden, targets.to(hidden.device), items_in_batch)
@@ -126,6 +135,11 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
                 loss = loss + self.config.get_text_config().router_aux_loss_coef * share * aux_loss.to(loss.device)
         rest = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
         return MultimodalMoeCausalLMOutputWithPast(loss=loss, aux_loss=aux_loss, logits=logits, **rest)
+
+    def _records_states(self, kwargs: Mapping[str, Any]) -> bool:
+        configs = (self.config, self.config.get_text_config())
+        names = ("output_hidden_states", "output_attentions")
+        return any(kwargs.get(name, getattr(config, name)) for name in names for config in configs)
 
     def _score(self, hidden: torch.Tensor) -> torch.Tensor:
         scaling = getattr(self.config.get_text_config(), "logits_scaling", None)

@@ -15,8 +15,9 @@ from transformers.utils.output_capturing import OutputRecorder, capture_outputs
 
 from ..configs.deepseek_v4 import GROUP, DeepseekV4VisionConfig, Slot
 from ..configs.errors import InputError
+from .attention import ConfigView, route_sdpa
 from .base import is_padding_mask
-from .deepseek_v4_attention import AttentionWithSinks
+from .deepseek_v4_attention import SDPA_WITH_SINKS, AttentionWithSinks
 
 # What the checkpoint stores in float32.
 FLOAT32_WEIGHTS = ("attn_hc", "ffn_hc", "hc_head", "sinks", "position_bias", "e_score_correction_bias", "bias_vl")
@@ -90,6 +91,7 @@ class DeepseekDecoder(AttentionWithSinks, DeepseekV4Model):
         for module in self.modules():
             if isinstance(module, DeepseekV4RMSNorm):  # They compute in float32 anyway, and are saved as they came.
                 module.to(torch.get_default_dtype())
+        route_sdpa(self, SDPA_WITH_SINKS)
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
@@ -141,7 +143,8 @@ class DeepseekDecoder(AttentionWithSinks, DeepseekV4Model):
             opened, closed = (slots == Slot.START).cumsum(1), (slots == Slot.END).cumsum(1)
             spans = torch.where((opened > closed) | (slots == Slot.END), opened, -1)
             spans = nn.functional.pad(spans, (0 if cache is None else int(cache.get_seq_length()), 0), value=-1)
-        arguments = {"config": self.config, "inputs_embeds": embeds, "attention_mask": mask, "cache": cache}
+        config = ConfigView(self.config, SDPA_WITH_SINKS)
+        arguments = {"config": config, "inputs_embeds": embeds, "attention_mask": mask, "cache": cache}
         compressed = [index for index, kind in enumerate(self.config.layer_types) if kind != "sliding_attention"]
         return {
             "sliding_attention": create_sliding_window_causal_mask(**arguments, block_sequence_ids=spans),

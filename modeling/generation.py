@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from transformers import GenerationMixin
+from transformers import DynamicCache, GenerationMixin
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ..configs.base import TOKEN_TYPES
@@ -100,6 +100,24 @@ class MultimodalGenerationMixin(GenerationMixin):
             kwargs["span_ids"] = torch.nn.functional.pad(tokens, (token_types.shape[1] - tokens.shape[1], 0))
             kwargs["input_ids"] = tokens.masked_fill(beyond, self.stand_in_id())
 
+    def _prefill(
+        self, input_ids: torch.Tensor, generation_config: Any, model_kwargs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Run a prompt once and copy the result, where `generate` has repeated it for beams or samples."""
+        copies = max(generation_config.num_beams or 1, generation_config.num_return_sequences or 1)
+        cache = model_kwargs.get("cache")
+        recorded = generation_config.output_attentions or generation_config.output_hidden_states
+        fresh = type(cache) is DynamicCache and not cache.offloading and cache.get_seq_length() == 0
+        distinct = None
+        if copies > 1 and fresh and not recorded:
+            distinct = _without_copies(model_kwargs | {"input_ids": input_ids}, copies)
+        if distinct is None:
+            return super()._prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)
+        outputs = super()._prefill(distinct.pop("input_ids"), generation_config, distinct, *args, **kwargs)
+        outputs.cache.batch_repeat_interleave(copies)
+        outputs.logits = outputs.logits.repeat_interleave(copies, dim=0)
+        return outputs
+
     def prepare_inputs_for_generation(
         self,
         input_ids: torch.Tensor,
@@ -125,6 +143,18 @@ class MultimodalGenerationMixin(GenerationMixin):
                 input_ids[:, : in_prompt.shape[1]] = span_ids[:, start : start + length]
         kwargs |= {"mm_token_type_ids": token_types, "mm_encoder_outputs": encoded}
         return super().prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)
+
+
+def _without_copies(inputs: dict[str, Any], copies: int) -> dict[str, Any] | None:
+    """`inputs` with one of each run of `copies` rows, or None unless the rows are such runs."""
+    distinct = dict(inputs)
+    for name, value in inputs.items():
+        if isinstance(value, torch.Tensor):
+            axis = 1 if name == "position_ids" and value.ndim == 3 else 0
+            distinct[name] = value.movedim(axis, 0)[::copies].movedim(0, axis)
+            if not distinct[name].repeat_interleave(copies, dim=axis).equal(value):
+                return None
+    return distinct
 
 
 def _by_modality(columns: torch.Tensor, token_types: torch.Tensor) -> dict[str, BaseModelOutputWithPooling]:

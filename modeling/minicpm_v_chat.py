@@ -80,7 +80,9 @@ def _find_processor(model: Any, processor: Any, tokenizer: Any) -> Any:
         return processor
     if not model.name_or_path:
         raise InputError("this model was not loaded from a checkpoint, so it knows no processor. Pass `processor`.")
-    return AutoProcessor.from_pretrained(model.name_or_path, tokenizer=tokenizer)
+    return AutoProcessor.from_pretrained(
+        model.name_or_path, tokenizer=tokenizer, trust_remote_code=model.is_remote_code()
+    )
 
 
 def _conversation(msgs: list[Any], image: Any, system: str) -> list[Any]:

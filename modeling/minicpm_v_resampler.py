@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ..configs.minicpm_v import NO_TIME, MiniCPMVConfig, View
+from .kernels import linear
 from .layers.encoder import PackedAttention, chunks, concatenate
 
 _HEAD_SIZE = 128
@@ -45,7 +46,7 @@ class ResamplerAttention(PackedAttention):
     ) -> torch.Tensor:
         """The same `queries` attend to each segment of `keys`, giving (segments * queries, width)."""
         weights, biases = self.in_proj_weight.chunk(3), self.in_proj_bias.chunk(3)
-        query, key, value = map(nn.functional.linear, (queries, keys, values), weights, biases)
+        query, key, value = map(linear, (queries, keys, values), weights, biases)
         segments = len(lengths)
         return self.out_proj(self.attend(query.repeat(segments, 1), key, value, [len(query)] * segments, lengths))
 
@@ -72,4 +73,4 @@ class Resampler(nn.Module):
             views = [view for span in islice(remaining, len(lengths)) for view in span]
             positions = torch.cat([_key_positions(view, values.shape[-1], values.device) for view in views])
             outputs.append(self.attn(queries, values + positions.to(values.dtype), values, lengths))
-        return self.ln_post(concatenate(outputs)).unflatten(0, (len(spans), -1)) @ self.proj
+        return linear(self.ln_post(concatenate(outputs)).unflatten(0, (len(spans), -1)), self.proj.T)

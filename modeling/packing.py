@@ -10,6 +10,8 @@ from transformers import Cache
 from ..configs.errors import InputError
 from .base import is_padding_mask
 
+_LEAST_PADDING = 1 / 16  # Below this share, attending to each sample alone costs about what it saves.
+
 
 def is_packed(position_ids: torch.Tensor, attention_mask: Any, cache: Cache | None) -> bool:
     """Whether the decoder must keep samples apart. Where it would let them see each other, this raises instead."""
@@ -61,12 +63,35 @@ class SampleMask(torch.Tensor):
         return torch.cat([func(*sample, **options) for sample in samples], dim=-2)
 
 
+def _attends_per_sample(config: Any) -> bool:
+    attention = config._attn_implementation or ""
+    return "flash" in attention or (attention == "sdpa" and getattr(config, "sliding_window", None) is None)
+
+
+def gains_from_packing(config: Any, mask: Any, labelled: torch.Tensor) -> bool:
+    """Whether a decoder with `config` gives the same at the `labelled` positions sooner without the padding."""
+    if torch.compiler.is_compiling() or not is_padding_mask(mask) or not _attends_per_sample(config):
+        return False
+    if mask.shape != labelled.shape:
+        return False
+    padding = mask.to(labelled.device) == 0
+    return bool(
+        padding.float().mean() >= _LEAST_PADDING and not (padding & labelled).any() and not padding.all(1).any()
+    )
+
+
+def join_rows(mask: torch.Tensor, inputs: Mapping[str, torch.Tensor | None]) -> dict[str, Any]:
+    """The tokens under `mask` of each of `inputs` as one row, with `position_ids` that start again for each sample."""
+    inputs = {**inputs, "position_ids": mask.long().cumsum(-1) - 1}
+    return {name: None if rows is None else rows[mask.to(rows.device) != 0][None] for name, rows in inputs.items()}
+
+
 def packed_options(config: Any, rows: int, lengths: list[int] | None, given: Mapping[str, Any]) -> dict[str, Any]:
     """What a decoder with `config` needs for packed rows, besides their positions and the keywords `given`."""
     attention = config._attn_implementation or ""
     if rows > 1 and "flash" in attention and given.get("cu_seq_lens_q") is None:
         raise InputError("flash attention finds packed samples only in a batch of one row. Join the rows into one.")
     options: dict[str, Any] = {"use_cache": False}  # Only without a cache does it keep the samples apart.
-    if rows == 1 and lengths and attention == "sdpa" and getattr(config, "sliding_window", None) is None:
+    if rows == 1 and lengths and attention == "sdpa" and _attends_per_sample(config):
         options["attention_mask"] = torch.tensor(lengths).view(1, 1, 1, -1).as_subclass(SampleMask)
     return options

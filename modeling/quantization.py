@@ -1,7 +1,11 @@
 """transformers' bitsandbytes quantizers, extended for the families here. Any other model passes straight through."""
 
 import copy
-from collections.abc import Mapping, Sequence
+import ctypes
+import platform
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import torch
@@ -13,9 +17,12 @@ from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.quantizers.quantizer_bnb_8bit import Bnb8BitHfQuantizer
 
 from ..configs.errors import InputError
+from .names import expert_layers
 from .quantization_fp8 import SCALE_SUFFIXES, method_of, with_dequantization
 from .quantization_plan import chosen_modules, is_fused_experts, skip_list, stored_modules
 from .quantized_experts import LAYERS, SeparateExperts
+
+_TIDY_EVERY = 16  # Tensors.
 
 
 def requantizable(config: Any, asked: Any) -> Any:
@@ -24,6 +31,22 @@ def requantizable(config: Any, asked: Any) -> Any:
         config = copy.deepcopy(config)
         del config.quantization_config
     return config
+
+
+@dataclass
+class _Tidy:
+    """A quantizing `operation` that now and then hands freed memory back to the system.
+
+    On a CPU its scratch tensors lie between the results, where glibc keeps them: seven times the results' size.
+    """
+
+    operation: Any
+    tensors: Iterator[int]
+
+    def convert(self, *args: Any, **kwargs: Any) -> Any:
+        if next(self.tensors) % _TIDY_EVERY == 0 and platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+        return self.operation.convert(*args, **kwargs)
 
 
 class _ForFamilies:
@@ -56,6 +79,7 @@ class _ForFamilies:
             # With AVX512-bf16, the first forward pass would repack the weights, which breaks saving and training.
             layer.__dict__["support_avx512bf16_for_cpu"] = False
             model.set_submodule(name, layer)
+        self._tensors = count(1)
         self._dtypes = {name: weight.dtype for name, weight in model.named_parameters() if type(weight) is nn.Parameter}
 
     def _choose(self, model: Any, device_map: Any) -> list[str]:
@@ -87,6 +111,10 @@ class _ForFamilies:
                 return with_dequantization(conversions, model)
         return super().update_weight_conversions(conversions, model)  # type: ignore[misc]
 
+    def get_quantize_ops(self) -> Any:
+        operation = super().get_quantize_ops()  # type: ignore[misc]
+        return _Tidy(operation, self._tensors) if self._ours else operation
+
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         if self._ours:
             # Saving reverses the rules that loading used, but must not undo the quantizers' own.
@@ -96,7 +124,7 @@ class _ForFamilies:
                     if self._dtypes[name].is_floating_point and not weight.is_floating_point():
                         raise InputError(f"`{name}` is stored quantized, but without its scales. Get a complete copy.")
                     weight.data = weight.data.to(self._dtypes[name])
-            del self._for_saving, self._dtypes
+            del self._for_saving, self._dtypes, self._tensors
         return super()._process_model_after_weight_loading(model, **kwargs)  # type: ignore[misc]
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
@@ -149,11 +177,10 @@ def _per_expert(conversions: list[Any], model: nn.Module) -> list[Any]:
     # Only where some layers' experts stay fused must a rule name its layer.
     steps = 4 if any(map(is_fused_experts, model.modules())) else 1
     renamings = [
-        WeightRenaming(rf"\.{place}\.(\d+)\.{source.split('.')[-2]}\.", rf".{place}.each.\1.{layer}.")
+        WeightRenaming(rf"\.{place}\.(\d+)\.{on_disk}\.", rf".{place}.each.\1.{in_memory}.")
         for place in sorted({".".join(name.split(".")[-steps:]) for name in places})
-        for rule in conversions
-        if isinstance(rule, WeightConverter)
-        for source, layer in zip(rule.source_patterns, LAYERS[rule.target_patterns[0].split(".")[-1]], strict=True)
+        for fused, layers in expert_layers(conversions).items()
+        for on_disk, in_memory in zip(layers, LAYERS[fused], strict=True)
     ]
     return [*conversions, *renamings]
 

@@ -105,3 +105,13 @@ def test_faults_print_one_line(checkpoints, tmp_path, capsys, arguments, cause):
     output = capsys.readouterr()
     [line] = output.err.splitlines()
     assert (line.startswith("error: "), cause in line, output.out) == (True, True, ""), line
+
+
+def test_thinking_can_be_turned_off(checkpoints, capsys):
+    tiny, answers = checkpoints("intern-s1-mini"), []
+    for flag, thinks in (("--thinking", True), ("--no-thinking", False)):
+        assert main(["chat", str(tiny.folder), "--prompt", "What?", flag, *SHORT]) == 0
+        chat = Chat(tiny.model, tiny.processor, enable_thinking=thinks)
+        answers.append(capsys.readouterr().out)
+        assert answers[-1] == chat.send("What?", do_sample=False, max_new_tokens=int(SHORT[1])) + "\n"
+    assert answers[0] != answers[1]

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import BatchFeature
 
 from ..configs.errors import InputError, located, require_integer
 from ..modeling.causal_lm import IGNORE, MEDIA_COLUMNS
+from ..modeling.packing import join_rows
 from ..processors.base import MultimodalProcessor, require_processor
 from ..processors.messages import media_of, parse_messages
 from ..processors.options import TextOptions
@@ -100,8 +100,6 @@ def _check_weights(messages: Sequence[Mapping[str, Any]]) -> None:
 
 def pack(batch: BatchFeature) -> BatchFeature:
     """A batch that is padded on the right, as one row whose positions start again with each sample."""
-    real = batch.pop("attention_mask").bool()
-    batch["position_ids"] = torch.arange(real.shape[1]).expand_as(real)
-    for name in ("input_ids", "mm_token_type_ids", "labels", "position_ids"):
-        batch[name] = batch[name][real][None]
+    per_token = {name: batch[name] for name in ("input_ids", "mm_token_type_ids", "labels")}
+    batch.update(join_rows(batch.pop("attention_mask"), per_token))
     return batch

@@ -1,7 +1,8 @@
 """The transformer block of every encoder. It takes segments packed along one axis, and attends within each."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
+from typing import Any
 
 import torch
 from torch import nn
@@ -64,8 +65,14 @@ class PackedAttention(nn.Module):
         """(tokens, width) in and out. Neighbouring segments of one size run as a batch, so nothing is padded."""
         attention = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, _eager_attention)
         head_size = query.shape[-1] // self.heads
-        options = {"scaling": head_size**-0.5, "dropout": self.dropout if self.training else 0.0, "is_causal": False}
+        dropout = self.dropout if self.training else 0.0
+        options: dict[str, Any] = {"scaling": head_size**-0.5, "dropout": dropout, "is_causal": False}
         runs = [(len(list(run)), *sizes) for sizes, run in groupby(zip(query_lengths, key_lengths, strict=True))]
+        if len(runs) > 1 and "flash" in (self.config._attn_implementation or ""):
+            runs = [(1, len(query), len(key))]  # One call of the variable-length kernel.
+            for name, lengths in (("q", query_lengths), ("k", key_lengths)):
+                ends = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=query.device)
+                options |= {f"cu_seq_lens_{name}": ends, f"max_length_{name}": max(lengths)}
         query_sizes, key_sizes = [n * length for n, length, _ in runs], [n * length for n, _, length in runs]
         outputs = []
         for (count, _, _), *tensors in zip(

@@ -6,7 +6,8 @@ from transformers import AutoModelForCausalLM, AutoProcessor
 
 from polyvlm import InputError
 
-from ..helpers import encode, read_json, tensors_in
+from ..helpers import assert_close, encode, read_json, tensors_in
+from ..tiny.base import randomize
 from .test_01_official_in import GOLDENS
 
 SKIPPED = ("talker.", "token2wav.", "mtp.")  # Speech output and draft stages.
@@ -45,3 +46,13 @@ def test_changes_to_the_config_are_saved(tiny, tmp_path):
     logits = AutoModelForCausalLM.from_pretrained(tmp_path)(**inputs).logits
     assert logits.shape[-1] == size
     assert torch.equal(logits, model(**inputs).logits)
+
+
+def test_load_state_dict_takes_the_saved_names_in_any_shards(tiny):
+    model, stored = randomize(tiny.load(), seed=1), list(tensors_in(tiny.folder).items())
+    for shard in (stored[::2], stored[1::2]):
+        report = model.load_state_dict(dict(shard), strict=False)
+        assert report.missing_keys
+        assert not report.unexpected_keys
+    assert_close(model.state_dict(), tiny.model.state_dict(), 0)
+    assert set(model.load_state_dict(dict(stored), strict=False).missing_keys) == set(model.all_tied_weights_keys)

@@ -6,7 +6,7 @@ from transformers import Trainer, TrainingArguments
 
 from polyvlm import ChatCollator, InputError
 
-from ..helpers import assert_close, count_calls, image, reply, user, without
+from ..helpers import assert_close, count_calls, image, read_json, reply, user, without
 
 
 @pytest.fixture
@@ -95,3 +95,13 @@ def test_nothing_to_learn_is_refused(tiny, batch):
         ChatCollator(tiny.processor)([tiny.training_rows()[0], {"messages": [user("Hello")]}])
     with pytest.raises(InputError, match="nothing to learn"):
         tiny.model(**{**batch, "labels": torch.full_like(batch["labels"], -100)})
+
+
+def test_trainer_resumes_from_the_official_names(tiny, tmp_path):
+    unbroken, resumed = tiny.load(), tiny.load()
+    settings = {"max_steps": 2, "per_device_train_batch_size": 1, "save_strategy": "steps", "save_steps": 1}
+    trainer(tiny, unbroken, tmp_path, **settings).train()
+    if read_json(tiny.folder / "config.json").get("rope_scaling"):  # `Trainer` fails on reading such a config.
+        (tmp_path / "checkpoint-1/config.json").unlink()
+    trainer(tiny, resumed, tmp_path, **settings).train(tmp_path / "checkpoint-1")
+    assert_close(resumed.state_dict(), unbroken.state_dict(), 0)

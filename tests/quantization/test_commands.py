@@ -56,9 +56,10 @@ def test_computed_memory_is_what_a_loaded_model_holds(checkpoints, tmp_path, qua
 
 
 @pytest.mark.parametrize("quantize", list(Quantization))
-def test_chat_with_quantize(onevision, quantize, capsys):
+def test_chat_with_quantize(onevision, quantize, capsys, caplog):
     options = ["--prompt", "Hello", "--max-new-tokens", "12", "--temperature", "0", "--quantize", quantize]
     assert main(["chat", str(onevision.folder), *options]) == 0
+    assert not caplog.records
     model = load_model(str(onevision.folder), "auto", quantize)
     assert {type(layer).__name__[6] for layer in quantized_layers(model).values()} == {quantize[0]}
     expected = Chat(model, onevision.processor).send("Hello", max_new_tokens=12, do_sample=False)

@@ -23,7 +23,7 @@ def test_packed_has_the_loss_and_gradients_of_padded(tiny):
     model, rows = tiny.load().train(), tiny.training_rows()
     padded, batch = ChatCollator(tiny.processor)(rows), packed(tiny, rows)
     assert batch.input_ids.equal(padded.input_ids[padded.attention_mask == 1][None])
-    expected = loss_and_gradients(model, padded)
+    expected = loss_and_gradients(model, {**padded, "skip_logits": False})  # For logits, the padding does run.
     model.activation_checkpointing_enable()
     assert_close(loss_and_gradients(model, batch), expected, 1e-5)
 

@@ -70,6 +70,13 @@ def test_resuming_at_an_epochs_end_and_within_one(model, options, capsys):
     assert [path.name for path in Path("out").glob("checkpoint-*")] == ["checkpoint-5"]
 
 
+def test_resuming_a_model_whose_config_trainer_cannot_read(checkpoints):
+    model = checkpoints("minicpm-v-4.0").folder
+    interrupt(model, "out", f"{RUN} --full", 3)
+    assert train(model, "out", f"{RUN} --full") == train(model, "unbroken", f"{RUN} --full") == 0
+    assert_same_run("out", "unbroken")
+
+
 def test_damaged_checkpoints_are_passed_over(model, capsys):
     interrupt(model, "out", LORA, 4)
     os.truncate("out/checkpoint-3/optimizer.pt", 100)

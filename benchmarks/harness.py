@@ -1,0 +1,95 @@
+"""Timing polyvlm and a peer in turn, after checking that they give the same."""
+
+import ctypes
+import gc
+import re
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+# It prepares, untimed, and returns the work to time. That returns what must agree, or None if nothing can.
+Side = Callable[[], Callable[[], torch.Tensor | None]]
+
+
+@dataclass
+class Work:
+    name: str
+    ours: Side
+    peer: Side
+    peer_name: str = "transformers"
+    target: float | None = None
+    units: int = 1  # The times are per unit, such as a token.
+
+
+@dataclass
+class Result:
+    work: str
+    peer_name: str
+    target: float | None
+    seconds: tuple[list[float], list[float]]  # Ours and the peer's, round by round.
+    peaks: tuple[int, int]  # Bytes, above what was held before.
+
+    @property
+    def ratios(self) -> list[float]:
+        return [peer / ours for ours, peer in zip(*self.seconds, strict=True)]
+
+    def row(self) -> str:
+        times = [_duration(statistics.median(own)) for own in self.seconds]
+        ratio = f"{statistics.median(self.ratios):.2f} ({min(self.ratios):.2f} to {max(self.ratios):.2f})"
+        memory = " / ".join(f"{peak / 1e6:,.0f}" for peak in self.peaks)
+        target = "" if self.target is None else f"{self.target:g}"
+        return f"| {' | '.join((self.work, self.peer_name, *times, ratio, target, memory))} |"
+
+
+HEADER = (
+    "| Work | Peer | polyvlm | Peer's time | Times as fast (range) | Target | Peak MB, ours / peer's |\n"
+    + "|---" * 7
+    + "|"
+)
+
+
+def compare(work: Work, rounds: int, tolerance: float) -> Result:
+    """The first round's outputs must agree. The sides swap places after each round."""
+    seconds: tuple[list[float], list[float]] = ([], [])
+    peaks, outputs = [0, 0], {}
+    for number in range(rounds):
+        for side in (0, 1) if number % 2 else (1, 0):
+            outputs[side], taken, peak = measure((work.ours, work.peer)[side]())
+            seconds[side].append(taken / work.units)
+            peaks[side] = peak if number == 0 else min(peaks[side], peak)  # The first also maps the weights' file.
+        ours, peer = outputs[0], outputs[1]
+        if number == 0 and ours is not None and peer is not None:
+            error = float((ours.float() - peer.float().to(ours.device)).norm() / peer.float().norm())
+            if not error <= tolerance:
+                raise SystemExit(f"{work.name}: the outputs differ by {error:.2g}, which is more than {tolerance:g}.")
+    return Result(work.name, work.peer_name, work.target, seconds, (peaks[0], peaks[1]))
+
+
+def measure(function: Callable[[], torch.Tensor | None]) -> tuple[torch.Tensor | None, float, int]:
+    """The output, the seconds, and the peak of memory above the start: the GPU's if it is in use, else Linux's."""
+    gc.collect()
+    on_gpu = torch.cuda.is_initialized()
+    if on_gpu:
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    held, start = torch.cuda.memory_allocated() if on_gpu else _status("VmRSS"), time.perf_counter()
+    output = function()
+    if on_gpu:
+        torch.cuda.synchronize()
+    taken = time.perf_counter() - start
+    return output, taken, (torch.cuda.max_memory_allocated() if on_gpu else _status("VmHWM")) - held
+
+
+def _status(name: str) -> int:
+    return 1024 * int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{1000 * seconds:.0f} ms"
