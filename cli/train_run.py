@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import load_file
 from transformers import BatchFeature, PrinterCallback, Trainer, TrainingArguments, set_seed
 
 from ..configs.errors import InputError
@@ -92,11 +93,15 @@ class Run:
             device_map = "auto"
         elif has_accelerator() and settings.quantize:
             device_map = {"": state.device}
-        name, adapter = (str(checkpoint), None) if checkpoint and settings.full else (self.base, self.adapter)
         # Small updates to a 16-bit weight would round away, so trained weights are float32, as PEFT's are.
-        model = load_model(name, Precision.float32 if settings.full else settings.dtype, settings.quantize, device_map)
+        dtype = Precision.float32 if settings.full else settings.dtype
+        model = load_model(self.base, dtype, settings.quantize, device_map)
         set_seed(settings.seed)
-        return make_trainable(model, settings, adapter)
+        model = make_trainable(model, settings, self.adapter)
+        # Not with the checkpoint's config: `Trainer` adds a pad token there, whose embedding would then stop learning.
+        for file in checkpoint.glob("model*.safetensors") if checkpoint and settings.full else ():
+            model.load_state_dict(load_file(file), strict=False)
+        return model
 
     def _train(
         self, model: Any, training: Selection, evaluation: Selection | None, done: int, checkpoint: Path | None
@@ -161,7 +166,7 @@ class Run:
 
 
 class _LoadedTrainer(Trainer):
-    """For a model that came from the checkpoint. `Trainer` fails on reading the config of one with scaled rotations."""
+    """For a model that has the checkpoint's weights already. `Trainer` fails on a config with scaled rotations."""
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         pass

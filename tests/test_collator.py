@@ -127,6 +127,7 @@ print(json.dumps([chat.send(content, **settings) for chat in chats]))
 """
 
 
+@pytest.mark.slow
 def test_tuned_models_answer_from_their_folders_in_a_new_process(checkpoints, tmp_path):
     """For each family: a merged model, an adapter's checkpoint and a full fine-tune's checkpoint."""
     picture(60, 50).save(tmp_path / "a.png")

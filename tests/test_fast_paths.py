@@ -152,6 +152,7 @@ def test_unequal_segments_go_to_a_variable_length_kernel_in_one_call(onevision, 
 @pytest.mark.parametrize(
     "name", ["llava-onevision", "minicpm-v-2.0", "intern-s1-moe", "qwen2.5-omni", "deepseek-v4-vision"]
 )
+@pytest.mark.slow
 def test_a_decoding_step_compiles_as_one_graph(checkpoints, name):
     tiny, graphs = checkpoints(name), []
     torch.compiler.reset()

@@ -92,6 +92,7 @@ def test_a_quantized_model_with_a_layer_on_disk(checkpoints, kind, tmp_path):
         tiny.load(device_map="auto", max_memory={"cpu": 10_000}, **options)
 
 
+@pytest.mark.slow
 def test_tensor_parallelism_on_two_processes(checkpoints, tmp_path):
     models = {name: checkpoints(name) for name in TINY_MODELS}
     for name, tiny in models.items():

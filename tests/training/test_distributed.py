@@ -15,6 +15,8 @@ from . import ranks
 from .common import NAMES, train, tuned
 from .ranks import CASES, accumulate, gradients, steps
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def results(checkpoints, tmp_path_factory):
@@ -83,4 +85,7 @@ def test_ddp_with_reentrant_checkpointing(results, onevision):
 def test_mixed_precision_leaves_the_rotary_angles_alone(results, checkpoints):
     tiny = checkpoints("qwen2.5-omni")
     batch = ChatCollator(tiny.processor)(steps(tiny)[0][1])
-    assert_close(results[1]["bfloat16"], tiny.load(dtype=torch.bfloat16)(**batch).logits, 0)
+    model = tiny.load()
+    for weight in model.parameters():  # As FSDP does. A model loaded in bfloat16 may choose other kernels.
+        weight.data = weight.data.bfloat16()
+    assert_close(results[1]["bfloat16"], model(**batch).logits, 0)

@@ -58,6 +58,7 @@ def families(checkpoints):
     return {type(checkpoints(name).processor): name for name in TINY_MODELS}.values()
 
 
+@pytest.mark.slow
 def test_the_replies_come_back_in_a_new_process(families, checkpoints, tmp_path):
     expected = {}
     for name in families:

@@ -44,6 +44,7 @@ def assert_same_run(actual, expected):
         assert Path(actual, name).read_bytes() == Path(expected, name).read_bytes()
 
 
+@pytest.mark.slow
 def test_a_killed_process(model, capsys):
     options = f"{LORA} --max-steps 8 --save-steps 1"
     with subprocess.Popen(
@@ -150,6 +151,7 @@ def in_two_processes(model):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_processes(model, rows):
     write_rows("bad.jsonl", [rows[0], {}])
     write_rows("eight.jsonl", [*rows, rows[0]])
