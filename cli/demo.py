@@ -1,4 +1,4 @@
-"""`polyvlm demo`: join two pretrained models, teach them to read digits, and save the result."""
+"""`polyvlm demo`: join two pretrained models, teach them to read digits, and export the result."""
 
 import shlex
 import tempfile
@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import ModelCard, ModelCardData
 from rich.console import Console
 from rich.progress import track
 
 from .._parts import from_parts
 from ..configs.errors import InputError
+from ..hub_upload.export import export
 from ..training.collator import ChatCollator
 from ..training.lora import lora_config
 from .digits import QUESTION, Digit, load_digits, save_sheet
@@ -49,10 +51,10 @@ def run_demo(out: Path, steps: int, test_digits: int, overwrite: bool) -> None:
     )
     started = time.monotonic()
     _measure(model, processor, test, "before")
-    model = _train(model, processor, training, steps)
-    model.save_pretrained(out)
-    processor.save_pretrained(out)
-    answers = _measure(model, processor, test, "after")
+    with tempfile.TemporaryDirectory(prefix=".", dir=out) as scratch:
+        trainer = _train(model, processor, training, steps, Path(scratch, "run"))
+        answers, accuracy = _measure(trainer.model, processor, test, "after")
+        _export(trainer, accuracy, out)
 
     save_sheet(test, answers, out / "samples.png")
     test[0].picture.save(out / "digit.png")
@@ -62,8 +64,8 @@ def run_demo(out: Path, steps: int, test_digits: int, overwrite: bool) -> None:
     print("Ask it:", shlex.join(["polyvlm", "chat", str(out), str(out / "digit.png"), "--prompt", QUESTION]))
 
 
-def _measure(model: Any, processor: Any, digits: Sequence[Digit], moment: str) -> list[str]:
-    """Print the share of digits whose whole answer is the right numeral, and return the answers."""
+def _measure(model: Any, processor: Any, digits: Sequence[Digit], moment: str) -> tuple[list[str], float]:
+    """The answers, and the share of digits whose whole answer is the right numeral, which is also printed."""
     answers: list[str] = []
     for start in track(range(0, len(digits), 32), "Asking", console=Console(stderr=True), transient=True):
         inputs = processor.apply_chat_template(
@@ -78,30 +80,46 @@ def _measure(model: Any, processor: Any, digits: Sequence[Digit], moment: str) -
     answers = [answer.strip() for answer in answers]
     right = sum(answer == digit.label for answer, digit in zip(answers, digits, strict=True))
     print(f"Accuracy {moment} training: {right / len(digits):.1%} ({right} of {len(digits)} unseen digits)", flush=True)
-    return answers
+    return answers, right / len(digits)
 
 
-def _train(model: Any, processor: Any, digits: Sequence[Digit], steps: int) -> Any:
-    """LoRA on the language model, with the new resampler trained in full and the tower frozen."""
+def _train(model: Any, processor: Any, digits: Sequence[Digit], steps: int, folder: Path) -> Any:
+    """LoRA on the language model, with the new resampler trained in full and the tower frozen.
+
+    Returns the `Trainer`, with the merged model.
+    """
     from peft import get_peft_model
     from transformers import Trainer, TrainingArguments
 
     model = get_peft_model(model, lora_config(model, modules_to_save=["resampler"]))
-    with tempfile.TemporaryDirectory() as scratch:
-        arguments = TrainingArguments(
-            scratch,
-            max_steps=steps,
-            per_device_train_batch_size=BATCH_SIZE,
-            learning_rate=3e-4,
-            adam_beta2=0.95,
-            warmup_steps=steps // 20,
-            logging_steps=max(1, steps // 10),
-            disable_tqdm=False,
-            save_strategy="no",
-            report_to="none",
-            use_cache=True,  # `Trainer` writes this into the config that is saved.
-            dataloader_pin_memory=torch.cuda.is_available(),
-        )
-        rows = [digit.example() for digit in digits]
-        Trainer(model, arguments, data_collator=ChatCollator(processor), train_dataset=rows).train()
-    return model.merge_and_unload().eval()
+    arguments = TrainingArguments(
+        str(folder),
+        max_steps=steps,
+        per_device_train_batch_size=BATCH_SIZE,
+        learning_rate=3e-4,
+        adam_beta2=0.95,
+        warmup_steps=steps // 20,
+        logging_steps=max(1, steps // 10),
+        disable_tqdm=False,
+        save_strategy="no",
+        report_to="none",
+        use_cache=True,  # `Trainer` writes this into the config that is saved.
+        dataloader_pin_memory=torch.cuda.is_available(),
+    )
+    rows = [digit.example() for digit in digits]
+    trainer = Trainer(model, arguments, ChatCollator(processor), rows, processing_class=processor)
+    trainer.train()
+    trainer.model = model.merge_and_unload().eval()
+    return trainer
+
+
+def _export(trainer: Any, accuracy: float, out: Path) -> None:
+    """An export replaces a whole folder and `out` may have other files, so it is made aside and then moved in."""
+    print("Exporting the model with its code and its card", flush=True)
+    run = Path(trainer.args.output_dir)
+    trainer.state.log_history.append({"eval_accuracy": accuracy})
+    trainer.save_model()
+    trainer.save_state()
+    ModelCard(f"---\n{ModelCardData(base_model=[VISION, LANGUAGE]).to_yaml()}\n---\n").save(run / "README.md")
+    for file in export(run, run.with_name("export") / out.resolve().name, progress=print).iterdir():
+        file.replace(out / file.name)

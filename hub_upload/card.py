@@ -10,7 +10,7 @@ from huggingface_hub import ModelCard, ModelCardData
 
 from .documents import is_hub_id, scrub, without_tokens
 from .flatten import PACKAGE
-from .source import CARD, Source
+from .source import CARD, TRAINER_TAG, Source, has_tag
 from .training_facts import training_results, training_settings
 from .weights import Weights
 
@@ -58,9 +58,10 @@ def _metadata(source: Source, weights: Weights) -> ModelCardData:
     base = source.base.card_data() if source.base else {}
     if source.base:
         # An adapter for an export of ours descends from what that does.
-        parents = source.base.hub_id or (base.get("base_model") if _is_ours(base) else None)
+        parents = source.base.hub_id or (base.get("base_model") if has_tag(base, PACKAGE) else None)
     else:
-        parents = source.own.hub_id or own.get("base_model")
+        # What `Trainer` wrote there could not be fetched, so it may be a relative path.
+        parents = source.own.hub_id or (None if has_tag(own, TRAINER_TAG) else own.get("base_model"))
     parents = [name for name in (parents if isinstance(parents, list) else [parents]) if is_hub_id(name)]
     # With no base at hand, the source's card is the only witness. An adapter's says nothing of the base's licence.
     licensed = base if source.base else own
@@ -74,10 +75,6 @@ def _metadata(source: Source, weights: Weights) -> ModelCardData:
         base_model_relation=relation if parents else None,
         **{key: value for key, value in licence.items() if value},
     )
-
-
-def _is_ours(card: dict[str, Any]) -> bool:
-    return PACKAGE in (card.get("tags") or ())
 
 
 def _plain(value: Any) -> Any:
@@ -137,7 +134,7 @@ def _training(source: Source) -> str:
     ]
     if lists:
         return "\n\n".join(["## Training", *lists])
-    if not _is_ours(source.own.card_data()):
+    if not has_tag(source.own.card_data(), PACKAGE):
         return ""
     earlier = _TRAINING_SECTION.search((source.own.folder / CARD).read_text(encoding="utf-8"))
     return earlier[0].strip() if earlier else ""
@@ -170,5 +167,5 @@ def _licence(data: ModelCardData, bundled: bool) -> str:
     if named := data.license_name or data.license:
         text = f"The weights are under the base model's licence, {_code(named)}."
     else:
-        text = "No licence was found for the base model. Its terms still apply, so look them up before use."
+        text = "No card of the base model was found that states a licence. Its terms still apply, so look them up."
     return f"## Licence\n\n{text}" + (" The Python files state their own." if bundled else "")

@@ -49,7 +49,7 @@ def _rewrite(module: str) -> tuple[str, list[str]]:
             lines[first] = lines[first].replace(f"from {relative} ", f"from .{flat_name(needed[-1])} ", 1)
             continue
         library = (str(node.module) if isinstance(node, ast.ImportFrom) else node.names[0].name).partition(".")[0]
-        if library not in REQUIRED:
+        if library not in REQUIRED and not lines[first - 1].endswith("try:"):
             lines[first : node.end_lineno] = [
                 f"{indent}try:",
                 *(f"    {line}" for line in lines[first : node.end_lineno]),

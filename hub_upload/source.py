@@ -16,8 +16,19 @@ from .tensors import has_weights
 
 CONFIG, ADAPTER_CONFIG, CARD = "config.json", "adapter_config.json", "README.md"
 RECORD, STATE = "training.json", "trainer_state.json"
-OTHER_WEIGHTS = ("pytorch_model*", "*.gguf", "*.onnx", "*.onnx_data", "*.h5", "*.msgpack", "*.pth", "onnx/*")
+OTHER_WEIGHTS = (
+    "pytorch_model*",
+    "consolidated*",
+    "*.gguf",
+    "*.onnx",
+    "*.onnx_data",
+    "*.h5",
+    "*.msgpack",
+    "*.pth",
+    "onnx/*",
+)
 LICENCE_FILES = ("LICEN[SC]E*", "NOTICE*", "COPYING*", "USE_POLICY*")
+TRAINER_TAG = "generated_from_trainer"
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _CACHED = re.compile(r"models--(.+)")
 
@@ -62,6 +73,10 @@ class Source:
         return [place.folder for place in (self.own, self.base) if place]
 
 
+def has_tag(card: dict[str, Any], tag: str) -> bool:
+    return tag in (card.get("tags") or ())
+
+
 def find_source(name: str, base_name: str | None, whole_base: bool) -> Source:
     """`base_name` overrides the base that the source names. `whole_base` fetches its weights for a full model too."""
     own = _fetch(name)
@@ -77,8 +92,7 @@ def find_source(name: str, base_name: str | None, whole_base: bool) -> Source:
         return Source(own, _adapted_base(name, adapter), True, record)
 
     card = own.card_data()
-    from_trainer = "generated_from_trainer" in (card.get("tags") or ())
-    named = record.get("base_model") or (card.get("base_model") if from_trainer else None)
+    named = record.get("base_model") or (card.get("base_model") if has_tag(card, TRAINER_TAG) else None)
     base = None
     if isinstance(named, str):
         try:

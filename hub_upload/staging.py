@@ -18,6 +18,8 @@ def require_free(out: Path, overwrite: bool, kept: Iterable[Path] = ()) -> None:
             raise InputError(f"{out} is or holds {folder}, which an export must not replace. Choose another OUT.")
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} exists and is not a folder. Choose another OUT.")
+    if out.is_mount():
+        raise InputError(f"{out} is a mount point, which cannot be replaced. Choose a folder inside it.")
     if out.exists() and not overwrite and any(out.iterdir()):
         raise InputError(f"{out} exists and is not empty. Choose another OUT, or pass `--overwrite` to replace it.")
 

@@ -37,8 +37,15 @@ class Weights:
             del self.config.quantization_config
         self.slots = find_slots(self.model, self.tensors)
         self._require_whole(source.weights)
-        if complete and source.layout != source.weights:
-            self._complete(source.layout)
+        if source.layout != source.weights:
+            base = _read_config(source.layout)
+            if base.model_type != self.config.model_type:
+                raise InputError(
+                    f"the base model is of type {base.model_type}, and the source of type {self.config.model_type}. "
+                    "Name the model that it was trained from with `--base-model`."
+                )
+            if complete:
+                self._complete(source.layout, base)
         if dtype is not None:
             self._cast(dtype)
         if source.is_adapter:
@@ -64,14 +71,8 @@ class Weights:
         if not self.quantization and (missing := sorted(self.model.state_dict().keys() - present)):
             raise InputError(f"{folder} lacks {len(missing)} weights, such as `{missing[0]}`. Get a complete copy.")
 
-    def _complete(self, folder: Path) -> None:
+    def _complete(self, folder: Path, config: Any) -> None:
         """Take the base's shards, and its tensors for the parts that were not loaded in training."""
-        config = _read_config(folder)
-        if config.model_type != self.config.model_type:
-            raise InputError(
-                f"the base model is of type {config.model_type}, and the source of type {self.config.model_type}. "
-                "Name the model that it was trained from with `--base-model`."
-            )
         base = read_tensors(folder)
         if getattr(config, "quantization_config", None) and not self.quantization:
             base = dequantize(base, config.dtype or torch.bfloat16)

@@ -8,6 +8,7 @@ import sys
 import zipfile
 
 import pytest
+from huggingface_hub import ModelCard
 from PIL import Image
 
 from .helpers import ROOT
@@ -67,6 +68,10 @@ def test_the_demo_runs_from_an_installed_copy(origin, steps, source, wheel, tmp_
     digits = 100 if steps > 2 else 4
     output = run(command, "demo", "--out", "out", "--steps", str(steps), "--test-digits", str(digits), **installed)
     before, after = map(float, re.findall(r"Accuracy \w+ training: ([\d.]+)%", output))
+    assert "logits match" in output
+    card = ModelCard.load(tmp_path / "out/README.md")
+    assert len(card.data.base_model) == 2
+    assert f"eval accuracy: `{after / 100:.4g}`" in card.text
     assert Image.open(tmp_path / "out/samples.png").width > 500
     answer = run(
         command,

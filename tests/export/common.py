@@ -10,8 +10,8 @@ import torch
 from peft import get_peft_model
 from transformers import AutoModelForCausalLM, AutoProcessor
 
+import polyvlm
 from polyvlm.hub_upload import check, reload
-from polyvlm.hub_upload.export import export as checked_export
 
 from ..helpers import encode
 
@@ -29,7 +29,7 @@ def check_in_this_process():
 
 def export(source, out, code="bundled", check=False, **options):
     with check_in_this_process():
-        return checked_export(source, out, code, check=check, **options)
+        return polyvlm.export(source, out, code, check=check, **options)
 
 
 def tune(model, config, folder, seed=0, **options):

@@ -12,6 +12,7 @@ sys.modules["polyvlm"] = None
 import torch  # noqa: E402
 import transformers  # noqa: E402
 from peft import LoraConfig, get_peft_model  # noqa: E402
+from PIL import Image  # noqa: E402
 from transformers import AutoModelForCausalLM, AutoProcessor, BitsAndBytesConfig  # noqa: E402
 
 TRUST = {"trust_remote_code": True}
@@ -74,6 +75,14 @@ def other_classes(folder):
     pipeline = transformers.pipeline("image-text-to-text", folder, **TRUST)
     [answer] = pipeline(text=QUESTION, max_new_tokens=2, return_full_text=False)
     return type(transformers.AutoModel.from_pretrained(folder, **TRUST)).__name__, answer["generated_text"]
+
+
+def chat(folder):
+    """As in MiniCPM-V's model cards."""
+    model = transformers.AutoModel.from_pretrained(folder, **TRUST)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **TRUST)
+    messages = [{"role": "user", "content": [Image.open("picture.jpg"), "What?"]}]
+    return model.chat(msgs=messages, tokenizer=tokenizer, max_new_tokens=8, sampling=False)
 
 
 def run(code):

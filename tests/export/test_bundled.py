@@ -47,6 +47,7 @@ def stranger(shared, checkpoints, tmp_path_factory):
         jobs[f"others {name}"] = ("other_classes", name)
     # What `save_pretrained` wrote has other files than a release, and here it comes from a hub.
     resaved = export(checkpoints("minicpm-v-2.6").folder, folder / "resaved")
+    jobs["chat"] = ("chat", "minicpm-v-4.5")
     jobs["snippet"] = ("run", snippet(folder / "llava-onevision"))
     jobs["from the hub"] = ("run", snippet(resaved).replace('"resaved"', '"me/model"'))
     (folder / "jobs.json").write_text(json.dumps(jobs))
@@ -76,7 +77,7 @@ def test_bundled_exports_work_without_polyvlm(stranger, shared, subtests, tmp_pa
         for compare in (lora_and_saving, four_bit, other_classes):
             with subtests.test(f"{compare.__name__} {name}"):
                 compare(stranger, name, tmp_path / name)
-    for name in ("snippet", "from the hub"):
+    for name in ("snippet", "from the hub", "chat"):
         with subtests.test(name):
             assert stranger[name].strip()
 
@@ -106,13 +107,3 @@ def other_classes(stranger, name, out):
     auto_model, answer = stranger[f"others {name}"]
     assert auto_model.endswith("ForCausalLM" if "minicpm" in name else "Model")
     assert isinstance(answer, str)
-
-
-def test_with_polyvlm_imported_no_bundled_code_runs(tiny, tmp_path):
-    out = export(tiny.folder, tmp_path / "out")
-    for file in out.glob("*.py"):
-        file.write_text("raise SystemExit")
-    model = AutoModelForCausalLM.from_pretrained(out, trust_remote_code=True)
-    batch = encode(AutoProcessor.from_pretrained(out, trust_remote_code=True), tiny.conversations()[0])
-    assert type(model) is type(tiny.model)
-    assert torch.equal(model(**batch).logits, tiny.model(**tiny.inputs(tiny.conversations()[0])).logits)

@@ -123,6 +123,19 @@ def test_an_adapter_spelled_like_the_checkpoint(onevision, tmp_path):
     assert_merged(onevision, merged, export(tmp_path / "adapter", tmp_path / "out", check=True))
 
 
+def test_an_adapter_from_the_minicpm_authors_script(checkpoints, tmp_path):
+    tiny, targets = checkpoints("minicpm-v-2.0"), r"llm\..*layers\.\d+\.self_attn\.(q_proj|v_proj)"
+    whole = ("embed_tokens", "resampler", "vpm")
+    merged = write_official_adapter(tiny, tmp_path / "adapter", ("q_proj.weight", "v_proj.weight"), targets, whole)
+    assert_merged(tiny, merged, export(tmp_path / "adapter", tmp_path / "out", check=True))
+
+
+def test_lora_on_scaled_embeddings(checkpoints, tmp_path):
+    tiny = checkpoints("minicpm-v-2.0")
+    tuned = tune(tiny.load(), LoraConfig(r=2, target_modules=["embed_tokens"]), tmp_path / "adapter")
+    assert_merged(tiny, tuned, export(tmp_path / "adapter", tmp_path / "out"))
+
+
 def test_sixteen_bit_weights_are_rounded_once(shared, tmp_path):
     base = shared / "goldens/intern-s1-moe/checkpoint"
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
