@@ -19,8 +19,8 @@ from .source import Source
 from .tensors import total_size
 from .weights import Weights
 
-# The largest difference that passes, as a share of the logits' size. A last bit that rounds the other way in a few
-# weights gives about 1e-5 in float32; in bfloat16 every later step then rounds differently.
+# The largest difference that passes, as a share of the logits' size. A few merged weights may round the other way,
+# and in bfloat16 every later step then rounds differently too.
 TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2}
 _HEADROOM = 1.2
 _SKIP = "To export without the check, pass `--no-check`."

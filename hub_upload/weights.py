@@ -90,6 +90,9 @@ class Weights:
         if heads and self._stored_name(self._head) is None:
             self._store_head(heads[0])
         self.config.modalities = config.modalities
+        vars(self.config).pop("auto_map", None)  # The code is the base's too.
+        if hasattr(config, "auto_map"):
+            self.config.auto_map = config.auto_map
 
     def _store_head(self, stored: str) -> None:
         """Give a tied head a tensor of its own."""

@@ -93,6 +93,15 @@ def test_a_fully_trained_model_gets_back_what_saving_left_out(name, shared, tmp_
     torch.testing.assert_close(tensors_in(out), tensors_in(base) | tensors_in(tmp_path / "trained"), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["llava-onevision", "minicpm-v-2.6"])
+def test_a_bundled_export_goes_back_to_the_base_layout(name, shared, tmp_path):
+    base = release(shared, name, tmp_path / "base")
+    written = layout(export(export(base, tmp_path / "bundled"), tmp_path / "out", "base", base_model=base))
+    expected = layout(base)
+    assert json.loads(written.pop("config.json")) == json.loads(expected.pop("config.json"))
+    assert written == expected
+
+
 def test_an_encoder_that_training_did_not_load_comes_from_the_base(onevision, tmp_path):
     onevision.load(modalities=()).save_pretrained(tmp_path / "trained")
     out = export(tmp_path / "trained", tmp_path / "out", "base", base_model=onevision.folder, check=True)

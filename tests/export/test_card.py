@@ -17,7 +17,7 @@ from ..helpers import read_json, tensors_in
 from .common import contents, export, snippet, tune
 
 SECRET = "hf_" + "Secret00" * 4
-MARKUP = "x`` <script>alert(1)<\\script> [a](b) {{ 7 * 7 }}\n---\nlicense: mit\n# ``` *y*"
+MARKUP = "x`` <script>alert(1) [a](b) {{ 7 * 7 }}\n---\nlicense: mit\n# ``` *y*"
 
 
 def card_of(folder):
