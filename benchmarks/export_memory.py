@@ -24,7 +24,9 @@ def build(folder: Path, layers: int) -> None:
     for weight in model.to_empty(device="cpu").parameters():
         weight.data.fill_(0.01)
     model.save_pretrained(folder / "base")
-    TokenizersBackend(tokenizer_object=Tokenizer(models.BPE()), unk_token="<unk>").save_pretrained(folder / "base")
+    tags = [f"<{slash}{name}>" for name in ("image", "slice", "image_id") for slash in ("", "/")]
+    tokenizer = TokenizersBackend(tokenizer_object=Tokenizer(models.BPE()), extra_special_tokens=["<unk>", *tags])
+    tokenizer.save_pretrained(folder / "base")
     get_peft_model(model, polyvlm.lora_config(model)).save_pretrained(folder / "adapter")
 
 

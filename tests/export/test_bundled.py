@@ -64,6 +64,7 @@ def stranger(shared, checkpoints, tmp_path_factory):
 
 
 # One test for all, since every worker that ran a part would start the process again.
+@pytest.mark.slow
 def test_bundled_exports_work_without_polyvlm(stranger, shared, subtests, tmp_path):
     for variant in VARIANTS:
         with subtests.test(f"golden {variant}"):
