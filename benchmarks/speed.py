@@ -83,7 +83,7 @@ def onevision(setup: Setup, options: Any) -> Iterator[Work]:
         list(map(labelled, both(own, add_generation_prompt=False, padding_side="right"))) for own in (rows[:1], rows)
     )
     with with_lora(ours, PROJECTIONS) as ours, with_lora(stock, PROJECTIONS) as stock:
-        yield Work("LoRA step", lora_step(ours, one[0]), lora_step(stock, one[1]), target=2)
+        yield Work("LoRA step, 1 row", lora_step(ours, one[0]), lora_step(stock, one[1]), target=2)
         yield Work("LoRA step, 4 unequal rows", lora_step(ours, four[0]), lora_step(stock, four[1]), target=4)
         from trl import SFTConfig, SFTTrainer
 

@@ -28,7 +28,7 @@ def against_vllm(model: Any, setup: Setup, python: str) -> Iterator[Work]:
     ids = torch.randint(256, (1, PROMPT), device=setup.device)
     request = json.dumps({"ids": [*ids[0].tolist(), int(ids[0, -1])], "tokens": DECODED})
     command = [python, str(Path(__file__).with_name("vllm_worker.py")), str(folder)]
-    environment = os.environ | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+    environment = os.environ | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_KVCACHE_SPACE": "1"}
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as worker:
 
         def ask() -> torch.Tensor:

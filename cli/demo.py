@@ -91,6 +91,8 @@ def _train(model: Any, processor: Any, digits: Sequence[Digit], steps: int, fold
     from peft import get_peft_model
     from transformers import Trainer, TrainingArguments
 
+    from .demo_rounding import RoundEveryOtherStep
+
     model = get_peft_model(model, lora_config(model, modules_to_save=["resampler"]))
     arguments = TrainingArguments(
         str(folder),
@@ -108,6 +110,7 @@ def _train(model: Any, processor: Any, digits: Sequence[Digit], steps: int, fold
     )
     rows = [digit.example() for digit in digits]
     trainer = Trainer(model, arguments, ChatCollator(processor), rows, processing_class=processor)
+    trainer.add_callback(RoundEveryOtherStep(model))
     trainer.train()
     trainer.model = model.merge_and_unload().eval()
     return trainer

@@ -68,7 +68,7 @@ class Resampler(nn.Module):
         if self.pos_embed is not None:
             queries = queries + self.pos_embed
         remaining, outputs = iter(spans), []
-        for place, lengths in chunks([sum(view.length for view in span) for span in spans]):
+        for place, lengths in chunks([sum(view.length for view in span) for span in spans], hidden.device):
             values = self.ln_kv(self.kv_proj(hidden[place]))
             views = [view for span in islice(remaining, len(lengths)) for view in span]
             positions = torch.cat([_key_positions(view, values.shape[-1], values.device) for view in views])

@@ -12,14 +12,16 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 CHUNK_TOKENS = 16384  # A block works on about this many tokens at a time, which bounds its memory on long videos.
+_CPU_SHARE = 8  # A CPU takes this part of that, since it pays for each page of a larger block anew.
 
 
-def chunks(lengths: Sequence[int]) -> Iterator[tuple[slice, list[int]]]:
+def chunks(lengths: Sequence[int], device: torch.device) -> Iterator[tuple[slice, list[int]]]:
     """Runs of whole segments with at most `CHUNK_TOKENS` tokens (or one segment): their place and their lengths."""
+    limit = CHUNK_TOKENS // _CPU_SHARE if device.type == "cpu" else CHUNK_TOKENS
     start, size = 0, 0
     run: list[int] = []
     for length in lengths:
-        if run and size + length > CHUNK_TOKENS:
+        if run and size + length > limit:
             yield slice(start, start + size), run
             start, size, run = start + size, 0, []
         size += length
@@ -185,7 +187,7 @@ class EncoderBlock(GradientCheckpointingLayer):
     def forward(self, hidden: torch.Tensor, lengths: Sequence[int], turns: torch.Tensor | None = None) -> torch.Tensor:
         """`hidden` is (tokens, width), the segments of `lengths` one after the other. `turns` is from `run_block`."""
         outputs = []
-        for place, run in chunks(lengths):
+        for place, run in chunks(lengths, hidden.device):
             part = hidden[place]
             attended = self.self_attn(self.layer_norm1(part), run, None if turns is None else turns[place])
             part = part + self._scale(attended, self.lambda_1, run)
