@@ -38,6 +38,8 @@ def test_eager_equals_sdpa(tiny, monkeypatch):
 
 @pytest.mark.skipif(not is_flash_attn_2_available(), reason="needs a GPU and flash-attn")
 def test_flash_attention(tiny):
+    if not tiny.model._supports_flash_attn:
+        pytest.skip("this family refuses flash attention, which its own tests check")
     expected = real_logits(tiny.model, tiny.inputs(tiny.conversations()))
     model = tiny.load(dtype=torch.float16, attn_implementation="flash_attention_2", device_map="cuda")
     actual = real_logits(model, tiny.inputs(tiny.conversations()))
