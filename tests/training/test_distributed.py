@@ -82,6 +82,7 @@ def test_ddp_with_reentrant_checkpointing(results, onevision):
     assert_close(results[0]["reentrant"], gradients(model), 1e-5)
 
 
+@torch.no_grad()
 def test_mixed_precision_leaves_the_rotary_angles_alone(results, checkpoints):
     tiny = checkpoints("qwen2.5-omni")
     batch = ChatCollator(tiny.processor)(steps(tiny)[0][1])

@@ -45,7 +45,8 @@ def assert_same_run(actual, expected):
 
 
 @pytest.mark.slow
-def test_a_killed_process(model, capsys):
+def test_a_killed_process(model, capsys, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))  # The threads decide the order of sums.
     options = f"{LORA} --max-steps 8 --save-steps 1"
     with subprocess.Popen(
         [sys.executable, "-m", "polyvlm", *command(model, "out", options)], stdout=subprocess.PIPE
