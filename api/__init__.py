@@ -1,34 +1,30 @@
 """Multimodal model families as ordinary transformers models. Importing this registers them with the Auto classes.
 
-The names in `__all__` are the public interface. The subpackages are private.
+The names in `__all__`, `DPOTrainer` and `GRPOTrainer` are the public interface. The subpackages are private.
 """
 
-from . import _registry
-from ._chat import Chat
-from ._parts import from_parts
-from .configs.errors import InputError
-from .hub_upload.export import export
-from .processors.limits import limits
-from .processors.media.audio import load_audio
-from .processors.media.image import load_image
-from .processors.media.video import load_video
-from .training.collator import ChatCollator
-from .training.dataset import read_dataset
-from .training.lora import lora_config
+import importlib as _importlib
+import os as _os
+import sys as _sys
+import typing as _typing
 
-__all__ = [
-    "Chat",
-    "ChatCollator",
-    "InputError",
-    "export",
-    "from_parts",
-    "limits",
-    "load_audio",
-    "load_image",
-    "load_video",
-    "lora_config",
-    "read_dataset",
-]
+_TRAINERS = {"DPOTrainer": ".training.trl_trainers.dpo", "GRPOTrainer": ".training.trl_trainers.grpo"}
 
-for _family in _registry.FAMILIES:
-    _registry.register(_family)
+
+def _is_the_command() -> bool:
+    """Whether the process is `polyvlm` or `python -m polyvlm`, which reads its arguments before it imports torch."""
+    program = _sys.orig_argv[-len(_sys.argv) :] if _sys.argv[:1] == ["-m"] else _sys.argv
+    return bool(program) and _os.path.basename(program[0]) in ("polyvlm", "polyvlm.exe")
+
+
+if _typing.TYPE_CHECKING or not _is_the_command():
+    from ._interface import *  # noqa: F403
+    from ._interface import __all__ as __all__
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """The trainers need the extra `trl`, so they are imported on first use. Within the command, all names are."""
+    module = _importlib.import_module(_TRAINERS.get(name, "._interface"), __name__)
+    if name not in (*_TRAINERS, "__all__") and name not in module.__all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(module, name)

@@ -16,13 +16,13 @@ from PIL import Image
 from transformers import AutoProcessor
 
 import polyvlm
-from polyvlm.training.checks import Selection, check_rows
-from polyvlm.training.dataset import Rows
+from polyvlm.data.checks import Selection, check_rows
+from polyvlm.data.dataset import Rows
 
 MIB = 2**20
 
 
-def write_rows(folder: Path, count: int) -> Path:
+def write_examples(folder: Path, count: int) -> Path:
     Image.frombytes("RGB", (96, 96), random.randbytes(96 * 96 * 3)).save(folder / "noise.png")
     inline = "data:image/png;base64," + base64.b64encode((folder / "noise.png").read_bytes()).decode()
     with (path := folder / f"{count}.jsonl").open("w") as file:
@@ -51,6 +51,6 @@ def measure(path: Path, collator: polyvlm.ChatCollator) -> str:
 if __name__ == "__main__":
     collator = polyvlm.ChatCollator(AutoProcessor.from_pretrained(sys.argv[1]), match_inference=True)
     with tempfile.TemporaryDirectory() as scratch:
-        measure(write_rows(Path(scratch), 100), collator)  # Warms up the templates and the decoders.
+        measure(write_examples(Path(scratch), 100), collator)  # Warms up the templates and the decoders.
         for count in (10_000, 100_000):
-            print(measure(write_rows(Path(scratch), count), collator), flush=True)
+            print(measure(write_examples(Path(scratch), count), collator), flush=True)

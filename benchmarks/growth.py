@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from tests.helpers import encode, image, picture, user
-from tests.tiny.qwen2_5_omni import sound
+from tests.helpers import encode, image, pil_image, user
+from tests.tiny.qwen2_5_omni import audio_part
 
 from . import models
 from .harness import Side, Work
@@ -18,11 +18,11 @@ def pictures(count: int) -> list[Any]:
 
 
 def frames(count: int) -> list[Any]:
-    return [{"type": "video", "video": [picture(448, 448, seed) for seed in range(count)]}]
+    return [{"type": "video", "video": [pil_image(448, 448, seed) for seed in range(count)]}]
 
 
 def seconds(count: int) -> list[Any]:
-    return [sound(count)]
+    return [audio_part(count)]
 
 
 AMOUNTS = {

@@ -1,6 +1,5 @@
 """Timing polyvlm and a peer in turn, after checking that they give the same."""
 
-import ctypes
 import gc
 import re
 import statistics
@@ -12,11 +11,12 @@ from pathlib import Path
 
 import torch
 
+from polyvlm.modeling.layers.heap import trim
+
 # It prepares, untimed, and returns the work to time. That returns what must agree, or None if nothing can.
 Side = Callable[[], Callable[[], torch.Tensor | None]]
 
-# A short work gets rounds until it has run this long, or this often, since its single times say little.
-ENOUGH_SECONDS, ENOUGH_ROUNDS = 45, 15
+ENOUGH_ROUNDS = 15  # A short work gets up to so many rounds, since its single times say little.
 PROFILED_OPERATIONS = 6
 
 
@@ -57,12 +57,12 @@ HEADER = (
 )
 
 
-def compare(work: Work, rounds: int, tolerance: float) -> Result:
+def compare(work: Work, rounds: int, enough_seconds: float, tolerance: float) -> Result:
     """The first round's outputs must agree. The sides swap places after each round."""
     seconds: tuple[list[float], list[float]] = ([], [])
     peaks, outputs = [0, 0], {}
     for number in range(max(rounds, ENOUGH_ROUNDS)):
-        if number >= rounds and sum(map(sum, seconds)) * work.units >= ENOUGH_SECONDS:
+        if number >= rounds and sum(map(sum, seconds)) * work.units >= enough_seconds:
             break
         for side in (0, 1) if number % 2 else (1, 0):
             outputs[side], taken, peak = measure((work.ours, work.peer)[side]())
@@ -99,7 +99,7 @@ def measure(function: Callable[[], torch.Tensor | None]) -> tuple[torch.Tensor |
         torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
     else:
-        ctypes.CDLL(None).malloc_trim(0)
+        trim()
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     held, start = torch.cuda.memory_allocated() if on_gpu else _status("VmRSS"), time.perf_counter()
     output = function()

@@ -1,4 +1,4 @@
-"""Checkpoints with the real widths and random weights. Their processors are the tests', at the real picture sizes."""
+"""Checkpoints with the real widths and random weights. Their processors are the tests', at the real image sizes."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
-from polyvlm.processors.minicpm_v_slicing import MiniCPMVImageProcessor
+from polyvlm.processors.minicpm_v.slicing import MiniCPMVImageProcessor
 from tests.tiny import deepseek_v4, intern_s1, llava_onevision, minicpm_v, qwen2_5_omni
 from tests.tiny.base import sizes
 

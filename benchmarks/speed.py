@@ -2,25 +2,27 @@
 
 import argparse
 import json
+import os
 import tempfile
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
 from transformers import Trainer, TrainingArguments
 
 from polyvlm import Chat
+from polyvlm.modeling.optimizations.registry import OPTIMIZATIONS
 from tests.helpers import encode, image, read_json, reply, user, without
-from tests.tiny.qwen2_5_omni import sound
+from tests.tiny.qwen2_5_omni import audio_part
 
 from . import models
 from .growth import growth
 from .harness import HEADER, Work, compare, profiles
 from .models import Setup
-from .vllm_peer import against_vllm
 from .works import (
     DECODED,
     Inputs,
@@ -36,32 +38,40 @@ from .works import (
 
 QUESTION = "What is this?"
 REPLY_TOKENS = 20
-ROWS = (1535, 800, 120, 60)
+LENGTHS = (1535, 800, 120, 60)
 PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
 
 
 def labelled(inputs: Inputs, tokens: int = REPLY_TOKENS) -> dict[str, Any]:
-    """`inputs`, padded on the right, with labels on each row's last `tokens`."""
+    """`inputs`, padded on the right, with labels on each sequence's last `tokens`."""
     to_go = inputs["attention_mask"].flip(1).cumsum(1).flip(1)
     return {**inputs, "labels": inputs["input_ids"].masked_fill((to_go == 0) | (to_go > tokens), -100)}
 
 
 def onevision(setup: Setup, options: Any) -> Iterator[Work]:
     ours, processor = models.onevision(setup)
-    stock = setup.load(transformers.LlavaOnevisionForConditionalGeneration)
-    picture, square = image(384, 380), image(384, 384)  # 1,485 tokens each. The square's two tiles are the same.
+    if not options.without:
+        stock = setup.load(transformers.LlavaOnevisionForConditionalGeneration)
+        yield from onevision_works(setup, options, ours, processor, stock)
+    for name in options.without:
+        with mock.patch.dict(os.environ, POLYVLM_OPTIMIZATIONS=",".join(ours.optimizations - {name})):
+            peer = setup.load(transformers.AutoModelForCausalLM)
+        for work in onevision_works(setup, options, ours, processor, peer):
+            yield replace(work, peer_name=f"without `{name}`", target=None)
+
+
+def onevision_works(setup: Setup, options: Any, ours: Any, processor: Any, stock: Any) -> Iterator[Work]:
+    photo, square = image(384, 380), image(384, 384)  # 1,485 tokens each. The square's two tiles are the same.
 
     def both(chats: list[Any], **kwargs: Any) -> tuple[Inputs, Inputs]:
         inputs = encode(processor, chats, **kwargs).to(setup.device)
         shared = {name: inputs[name] for name in ("input_ids", "attention_mask", "image_sizes") if name in inputs}
         if "pixel_values" in inputs:
             shared["pixel_values"] = inputs["pixel_values"][None].to(setup.dtype)
-        return inputs, shared
+        return inputs, inputs if options.without else shared
 
-    mine, theirs = both([user(picture, QUESTION)])
-    yield Work("Decoding, per token", decoding(ours, mine), decoding(stock, theirs), target=2.5, units=DECODED)
-    if options.vllm and options.wanted("Decoding, decoder alone"):
-        yield from against_vllm(ours, setup, options.vllm)
+    mine, theirs = both([user(photo, QUESTION)])
+    yield Work("Decoding, per token", decoding(ours, mine), decoding(stock, theirs), units=DECODED)
     for name, target, copies in (
         ("First token", 1.2, {}),
         ("First token, 4 beams", 2, {"num_beams": 4}),
@@ -69,36 +79,38 @@ def onevision(setup: Setup, options: Any) -> Iterator[Work]:
     ):
         yield Work(name, first_token(ours, mine, **copies), first_token(stock, theirs, **copies), target=target)
     mine, theirs = both([user(square, QUESTION)])
-    yield Work("First token, square picture", first_token(ours, mine), first_token(stock, theirs))
+    yield Work("First token, square image", first_token(ours, mine), first_token(stock, theirs))
 
     if options.wanted("First token of a follow-up"):
         chat = Chat(ours, processor)
         letter = processor.tokenizer.convert_tokens_to_ids("a")  # Random ids would not come back from their text.
-        chat.send([picture, QUESTION], max_new_tokens=REPLY_TOKENS, sequence_bias=[[[letter], 1000.0]])
+        chat.send([photo, QUESTION], max_new_tokens=REPLY_TOKENS, sequence_bias=[[[letter], 1000.0]])
         whole = both([*chat.messages, user("Why?")])[1]
         yield Work("First token of a follow-up", follow_up(chat, "Why?"), first_token(stock, whole), target=10)
 
-    def row(tokens: int, *media: Any) -> list[Any]:
+    def example(tokens: int, *media: Any) -> list[Any]:
         bare = encode(processor, [user(*media, ""), reply("")], add_generation_prompt=False).input_ids.shape[1]
         return [user(*media, ""), reply(("0123456789" * tokens)[: tokens - bare])]
 
-    def batches(rows: list[Any], tokens: int = REPLY_TOKENS) -> list[Inputs]:
-        return [labelled(own, tokens) for own in both(rows, add_generation_prompt=False, padding_side="right")]
+    def batches(examples: list[Any], tokens: int = REPLY_TOKENS) -> list[Inputs]:
+        return [
+            labelled(inputs, tokens) for inputs in both(examples, add_generation_prompt=False, padding_side="right")
+        ]
 
-    four = batches([row(ROWS[0], picture), *map(row, ROWS[1:])])
+    four = batches([example(LENGTHS[0], photo), *map(example, LENGTHS[1:])])
     with with_lora(ours, PROJECTIONS) as ours, with_lora(stock, PROJECTIONS) as stock:
         for name, target, (mine, theirs) in (
-            ("LoRA step, 1 row", 2, batches([row(ROWS[0], picture)])),
-            ("LoRA step, square picture", None, batches([row(ROWS[0], square)])),
-            ("LoRA step, long reply", None, batches([row(ROWS[0])], ROWS[0])),
-            ("LoRA step, 4 unequal rows", 4, four),
+            ("LoRA step, 1 example", 2, batches([example(LENGTHS[0], photo)])),
+            ("LoRA step, square image", None, batches([example(LENGTHS[0], square)])),
+            ("LoRA step, long reply", None, batches([example(LENGTHS[0])], LENGTHS[0])),
+            ("LoRA step, 4 unequal examples", 4, four),
         ):
             yield Work(name, lora_step(ours, mine), lora_step(stock, theirs), target=target)
         from trl import SFTConfig, SFTTrainer
 
         tokenizer, ready = processor.tokenizer, {"dataset_kwargs": {"skip_prepare_dataset": True}}
         yield Work(
-            "Trainer step, 4 unequal rows",
+            "Trainer step, 4 unequal examples",
             trainer_step(Trainer, TrainingArguments, ours, four[0], tokenizer=tokenizer),
             trainer_step(SFTTrainer, SFTConfig, stock, four[1], tokenizer=tokenizer, settings=ready),
             "TRL",
@@ -131,7 +143,7 @@ def intern(setup: Setup, options: Any) -> Iterator[Work]:
 def omni(setup: Setup, options: Any) -> Iterator[Work]:
     ours, processor = models.omni(setup)
     stock = setup.load(transformers.Qwen2_5OmniThinkerForConditionalGeneration)
-    parts = [image(448, 448), sound(10)]
+    parts = [image(448, 448), audio_part(10)]
     messages = [user(*parts, QUESTION)]
     theirs = transformers.Qwen2_5OmniProcessor.from_pretrained(setup.folder)(
         text=processor.apply_chat_template(messages, add_generation_prompt=True),
@@ -166,6 +178,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", default=list(GROUPS), help=f"any of {', '.join(GROUPS)}; default: all")
     parser.add_argument("--only", nargs="+", default=[""], help="run the works whose names hold one of these")
+    parser.add_argument(
+        "--without", nargs="+", default=[], choices=OPTIMIZATIONS, help="OneVision's peers lack one each"
+    )
+    parser.add_argument(
+        "--seconds", type=float, default=45, help="short works get rounds until they have run this long"
+    )
     parser.add_argument("--device", default="cuda" if gpu else "cpu")
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
     parser.add_argument("--size", default="7b" if gpu else "0.5b", choices=["0.5b", "7b"], help="OneVision's")
@@ -173,8 +191,7 @@ def main() -> None:
     parser.add_argument("--depth", type=int, default=2, help="the other families' layers")
     parser.add_argument("--rounds", type=int, default=3, help="the least number; short works get more")
     parser.add_argument("--profile", action="store_true", help="also print where each side's time goes")
-    parser.add_argument("--vllm", metavar="PYTHON", help="the Python of an environment with vLLM, to time it too")
-    parser.add_argument("--json", type=Path, help="where to write the results, for `benchmarks.chart`")
+    parser.add_argument("--json", type=Path, help="where to write the time of each round")
     options = parser.parse_args()
     options.wanted = lambda name: any(part in name for part in options.only)
     transformers.logging.set_verbosity_error()
@@ -189,7 +206,9 @@ def main() -> None:
             setup = Setup(Path(folder), options.device, dtype, options.size, options.scale, options.depth)
             for work in GROUPS[group](setup, options):
                 if options.wanted(work.name):
-                    results.append(compare(work, options.rounds, tolerance=1e-3 if dtype.itemsize == 4 else 0.1))
+                    results.append(
+                        compare(work, options.rounds, options.seconds, tolerance=1e-3 if dtype.itemsize == 4 else 0.1)
+                    )
                     print(results[-1].row(), flush=True)
                     if options.profile:
                         print(profiles(work), flush=True)

@@ -1,20 +1,24 @@
-"""Runs in vLLM's environment. For each request it decodes, and prints the first step's five largest probabilities."""
+"""Runs in vLLM's environment, with its compiler on, and answers the requests of `peers.py`."""
 
 import json
-import math
 import sys
+import time
 
 from vllm import LLM, SamplingParams
 
 if __name__ == "__main__":
-    engine = LLM(
-        sys.argv[1], skip_tokenizer_init=True, max_model_len=2048, enable_prefix_caching=True, enforce_eager=True
-    )
-    for line in sys.stdin:
-        request = json.loads(line)
+    engine = LLM(sys.argv[1], skip_tokenizer_init=True, dtype="bfloat16", max_model_len=2048, max_num_seqs=1)
+
+    def decode(ids: list[int], tokens: int, logprobs: int | None = None) -> tuple[float, list]:
         settings = SamplingParams(
-            temperature=0, max_tokens=request["tokens"], ignore_eos=True, logprobs=5, detokenize=False
+            temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=logprobs, detokenize=False
         )
-        [answer] = engine.generate({"prompt_token_ids": request["ids"]}, settings, use_tqdm=False)
-        chances = sorted((math.exp(entry.logprob) for entry in answer.outputs[0].logprobs[0].values()), reverse=True)
-        print("RESULT", json.dumps(chances[:5]), flush=True)
+        start = time.perf_counter()
+        [answer] = engine.generate({"prompt_token_ids": ids}, settings, use_tqdm=False)
+        return time.perf_counter() - start, answer.outputs[0].logprobs
+
+    for line in sys.stdin:
+        ids, tokens = json.loads(line)
+        likeliest = {token: entry.logprob for token, entry in decode(ids, 1, 5)[1][0].items()}  # Caches the prompt.
+        seconds = decode(ids, 1 + tokens)[0] - decode(ids, 1)[0]
+        print("RESULT", json.dumps([seconds, likeliest]), flush=True)

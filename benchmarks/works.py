@@ -13,6 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import PrinterCallback
 
 from polyvlm import Chat
+from polyvlm.modeling.optimizations.redirect import linear
+from polyvlm.modeling.optimizations.registry import apply_optimizations
 
 from .harness import Side
 
@@ -101,14 +103,16 @@ def trainer_step(trainer_class: Any, arguments_class: Any, model: Any, batch: In
 
 def arithmetic_of(side: Side, like: torch.Tensor) -> Side:
     """The limit for `side`: as many operations as its linear layers take, in nothing but large products."""
-    with FlopCounterMode(display=False) as counter:
+    onednn = {torch.ops.mkldnn._linear_pointwise: lambda rows, weight, *_, **__: 2 * rows[0] * weight.numel()}
+    with FlopCounterMode(display=False, custom_mapping=onednn) as counter:
         side()()
     square = torch.randn(2048, 2048, device=like.device, dtype=torch.float32 if like.is_cpu else like.dtype)
     products = round(counter.get_total_flops() / (2 * len(square) ** 3))
+    apply_optimizations(module := torch.nn.Module())
 
     def multiply() -> None:
         for _ in range(products):
-            square @ square
+            linear(module, square, square)
 
     return lambda: multiply
 

@@ -1,114 +1,47 @@
 """`polyvlm chat`: one streamed answer, or a conversation."""
 
-import contextlib
-import shlex
 import sys
-from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Annotated
 
-from .._chat import Chat
-from ..configs.errors import InputError
-from ..processors.media.audio import load_audio
-from ..processors.media.image import load_image
-from ..processors.media.kind import find_kind
-from ..processors.media.video import load_video
-from .faults import report
-from .loading import load_processor
+from typer import Argument, Option
 
-HELP = "/add FILE... attaches files to your next message, /reset starts again, /quit leaves."
+from ..configs.defaults import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL, Precision
+from . import options
 
 
-def run_chat(
-    name: str,
-    files: Sequence[str],
-    prompt: str | None,
-    options: dict[str, Any],
-    load_model: Callable[[str], Any],
-    settings: dict[str, Any],
+def chat(
+    model: Annotated[
+        str | None, Argument(metavar="[MODEL]", help=f"A hub id, a folder or an adapter. Default: {DEFAULT_MODEL}.")
+    ] = None,
+    files: Annotated[list[str] | None, Argument(metavar="[FILE]...", help="Images, videos and audio files.")] = None,
+    prompt: Annotated[str | None, Option(help="Answer this and exit.")] = None,
+    system: Annotated[str | None, Option(help="A system message.")] = None,
+    schema: options.Schema = None,
+    choices: options.Choices = None,
+    max_new_tokens: options.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
+    temperature: Annotated[
+        float | None, options.option(options.REPLIES, "0 is greedy. Default: the checkpoint's.", min=0)
+    ] = None,
+    thinking: options.Thinking = None,
+    dtype: options.Dtype = Precision.auto,
+    quantize: options.Quantize = None,
+    compile: options.Compile = False,
 ) -> None:
-    processor = load_processor(name)
-    attached = _attach(files, processor)  # Before the weights, which may take minutes.
-    chat = Chat(load_model(name), processor, **options)
+    """Talk to a model about images, videos and audio."""
+    from ..inference.chat import Chat
+    from ..loading.load import load_model, load_processor
+    from .conversation import answer, attach, converse, names_media
+
+    if model is None or names_media(model):
+        model, files = DEFAULT_MODEL, [*([model] if model else []), *(files or [])]
+        print(f"No model is named, so this uses {model}.", file=sys.stderr)
+    settings = {"max_new_tokens": max_new_tokens, **options.sampling(temperature)}
+    settings |= options.parse_constraint(schema, choices)
+    processor = load_processor(model)
+    attached = attach(files or [], processor)  # Before the weights, which may take minutes.
+    loaded = load_model(model, dtype, quantize, compile=compile)
+    conversation = Chat(loaded, processor, system=system, enable_thinking=thinking)
     if prompt is None:
-        _converse(chat, processor, attached, settings)
+        converse(conversation, processor, attached, settings)
     else:
-        _answer(chat, attached, prompt, settings)
-
-
-def _attach(files: Sequence[str], processor: Any) -> list[dict[str, Any]]:
-    parts = [_part(file, processor._markers) for file in files]
-    if parts:
-        processor._parse([{"role": "user", "content": parts}])
-    return parts
-
-
-def _part(file: str, modalities: Collection[str]) -> dict[str, Any]:
-    """The message part for a file, whose content decides whether it is a picture, a video or a sound."""
-    kind = find_kind(file)
-    if kind == "animation":
-        kind = "video" if "video" in modalities else "image"
-    if kind == "image":
-        return {"type": "image", "image": load_image(file)}
-    # These fail now, and not in the middle of a conversation.
-    load_audio(file) if kind == "audio" else load_video(file, num_frames=1)
-    sound = {"use_audio_in_video": True} if kind == "video" and "audio" in modalities else {}
-    return {"type": kind, "path": file, **sound}
-
-
-def _answer(chat: Chat, attached: list[dict[str, Any]], text: str, settings: dict[str, Any]) -> None:
-    with contextlib.closing(chat.stream([*attached, {"type": "text", "text": text}], **settings)) as pieces:
-        for piece in pieces:
-            print(piece, end="", flush=True)
-    print()
-
-
-def _converse(chat: Chat, processor: Any, attached: list[dict[str, Any]], settings: dict[str, Any]) -> None:
-    """At a terminal, a fault is shown and the conversation goes on. From a pipe, it ends the command."""
-    at_terminal = sys.stdin.isatty()
-    if at_terminal:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 (gives `input` line editing)
-        print(HELP)
-    while True:
-        try:
-            line = input("> " if at_terminal else "").strip()
-        except EOFError:
-            return
-        command, _, rest = line.partition(" ")
-        try:
-            if command in ("/quit", "/exit"):
-                return
-            if command == "/add":
-                attached += _attach(_file_names(rest), processor)
-                print(f"{len(attached)} file(s) will go with your next message.", file=sys.stderr)
-            elif command == "/reset":
-                chat.reset()
-                attached = []
-            elif command == "/help":
-                print(HELP)
-            elif command.startswith("/") and command[1:].isalpha():
-                raise InputError(f"there is no command {command}. {HELP}")
-            elif line:
-                _answer(chat, attached, line, settings)
-                attached = []
-        except KeyboardInterrupt:
-            if not at_terminal:
-                raise
-            print("\n(stopped; that turn is forgotten)")
-        except InputError as error:
-            if not at_terminal:
-                raise
-            report(error)
-
-
-def _file_names(text: str) -> list[str]:
-    if Path(text).expanduser().is_file():  # One name, which may hold spaces or backslashes.
-        return [text]
-    try:
-        names = shlex.split(text)
-    except ValueError:
-        names = []
-    if not names:
-        raise InputError("/add needs the names of files. Put quotes around a name with spaces.")
-    return names
+        answer(conversation, attached, prompt, settings)

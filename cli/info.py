@@ -1,30 +1,41 @@
 """`polyvlm info`: what a model is and how much memory it takes, from its config alone."""
 
-import math
-from collections import Counter
+from dataclasses import replace
 from typing import Annotated, Any
 
-import torch
-import typer
-from transformers import AutoConfig, AutoModelForCausalLM
+from typer import Option
 
-from .._registry import FAMILIES
-from ..modeling.parts import part_of_each_weight
-from ..modeling.quantization_fp8 import method_of
-from ..modeling.quantization_plan import chosen_modules
-from .loading import base_of, check_model
+from ..configs.defaults import TRAINING_BATCH_SIZE
+from . import options
 
 PARTS = ("language", "experts", "vision", "audio", "connector", "head")
-# Half a byte, a byte per block of 64 weights, and four bytes per 256 blocks: NF4 with double quantization.
-_BYTES_IN_4_BIT = 1 / 2 + 1 / 64 + 4 / (64 * 256)
+_METHODS: dict[str, dict[str, Any]] = {
+    "LoRA": {"full": False},
+    "QLoRA": {"full": False, "quantize": "4bit"},
+    "full": {},
+}
+_TOKENS_PER_LABEL = 8
 
 
-def info(model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, a folder or an adapter.")]) -> None:
+def info(
+    model: options.Model,
+    tokens: Annotated[int, Option(min=1, help="The tokens of an example, for the estimate of training.")] = 1024,
+    batch_size: Annotated[int, Option(min=1, help="The examples of a batch, for the same.")] = TRAINING_BATCH_SIZE,
+) -> None:
     """Show a model's family, modalities, parameters and memory, without loading its weights."""
-    check_model(model)
-    config = AutoConfig.from_pretrained(base_of(model) or model)
-    with torch.device("meta"):
-        empty = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    import torch
+
+    from ..loading.load import load_config
+    from ..loading.registry import FAMILIES
+    from ..modeling.layers.parts import parameters_per_part
+    from ..modeling.quantization.fp8 import method_of
+    from ..modeling.quantization.plan import memory
+    from ..training.fitting import in_units
+    from ..training.memory import BatchSize, MemoryModel, Plan
+    from ..training.settings import Settings
+
+    config = load_config(model)
+    empty = (estimates := MemoryModel(config)).model
     [family] = [family.name for family in FAMILIES if type(empty) is family.model]
     counts = parameters_per_part(empty)
     print(f"Family      {family}")
@@ -36,25 +47,15 @@ def info(model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, a
         print(f"  {part:<10}{count:>17,}")
     print("\nMemory for the weights, computed; activations and the cache come on top")
     for precision, size in memory(empty).items():
-        print(f"  {precision:<10}{_bytes(size):>17}")
+        print(f"  {precision:<10}{in_units(size):>17}")
 
-
-def parameters_per_part(model: Any) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for weight, part in part_of_each_weight(model, head="head").items():
-        counts[part] += weight.numel()
-    return counts
-
-
-def memory(model: Any) -> dict[str, float]:
-    """The bytes of a bfloat16 `model`, and of what `--quantize` makes of it."""
-    whole = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    matrices = [w for name in chosen_modules(model, None) for w in model.get_submodule(name).parameters() if w.ndim > 1]
-    count, rows = sum(w.numel() for w in matrices), sum(math.prod(w.shape[:-1]) for w in matrices)
-    rest = whole - 2 * count
-    return {"bfloat16": whole, "8-bit": rest + count + 4 * rows, "4-bit": rest + count * _BYTES_IN_4_BIT}
-
-
-def _bytes(size: float) -> str:
-    power = min(3, int(math.log(size, 1000)))
-    return f"{size / 1000**power:.1f} {('B', 'kB', 'MB', 'GB')[power]}"
+    settings, device = Settings(model, full=True).completed(), torch.accelerator.current_accelerator(True)
+    batch = BatchSize(batch_size * tokens, batch_size * tokens // _TOKENS_PER_LABEL)
+    plan = Plan(settings, batch, False, device or torch.device("cpu"))
+    print(
+        f"\nPeak of `polyvlm train` here, estimated for {batch_size} examples of {tokens:,} tokens in {settings.dtype}"
+    )
+    print(f"  {'':<10}{'plain':>17}{'checkpointing':>17}")
+    for name, changes in _METHODS.items():
+        plans = (replace(plan.changed(**changes), checkpointing=is_on) for is_on in (False, True))
+        print(f"  {name:<10}" + "".join(f"{in_units(estimates.estimate(one).total):>17}" for one in plans))

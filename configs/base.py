@@ -6,13 +6,16 @@ from typing import Any, ClassVar
 from transformers import PreTrainedConfig
 
 from .errors import InputError
+from .files import read_json
+from .trl_interface import trl_caller
 
 # The values of `mm_token_type_ids`. Text is 0.
 TOKEN_TYPES = {"image": 1, "video": 2, "audio": 3}
+UNSET: Any = None  # The default of a sub-config, which `__post_init__` always replaces.
 
 
 def count_name(modality: str) -> str:
-    """The name of the model input that says how many items of `modality` each row owns."""
+    """The name of the model input that says how many items of `modality` each sequence owns."""
     return f"batch_num_{modality}s"
 
 
@@ -23,12 +26,11 @@ class MultimodalConfig(PreTrainedConfig):
     """
 
     official_architecture: ClassVar[str]
-    keys_to_ignore_at_inference = [
-        "cache",
-        "aux_loss",
-        "router_logits",
-        *(f"{modality}_outputs" for modality in TOKEN_TYPES),
-    ]
+    # For a family that leaves `AutoConfig` to transformers: the class that it gives.
+    stock_class: ClassVar[type[PreTrainedConfig] | None] = None
+    # For a family whose files have no `image_token_id`, which TRL reads: the token that loading looks up for it.
+    image_token: ClassVar[str | None] = None
+    keys_to_ignore_at_inference = ["cache", "aux_loss", "router_logits", *(f"{name}_outputs" for name in TOKEN_TYPES)]
 
     modalities: tuple[str, ...] | list[str] | None = None
 
@@ -42,13 +44,23 @@ class MultimodalConfig(PreTrainedConfig):
         """The media that a model with this config can encode."""
         if self.modalities is None:
             return self.supported_modalities
-        asked = {self.modalities} if isinstance(self.modalities, str) else set(self.modalities)
-        if unknown := asked - {"text", *self.supported_modalities}:
+        names = {self.modalities} if isinstance(self.modalities, str) else set(self.modalities)
+        if unknown := names - {"text", *self.supported_modalities}:
             raise InputError(
                 f"`modalities` names {sorted(unknown)}, which this model does not take. "
                 f"Choose from {self.supported_modalities}, or pass () for text only."
             )
-        return tuple(modality for modality in self.supported_modalities if modality in asked)
+        return tuple(modality for modality in self.supported_modalities if modality in names)
+
+    @property
+    def vocab_size(self) -> int:
+        """The decoder's. PEFT reads it here, and saves the embeddings with an adapter only if it sees it change."""
+        text = self.get_text_config()
+        return vars(self).get("vocab_size", 0) if text is self else text.vocab_size
+
+    @vocab_size.setter
+    def vocab_size(self, value: int) -> None:
+        vars(self)["vocab_size"] = value
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
@@ -58,11 +70,27 @@ class MultimodalConfig(PreTrainedConfig):
         result = super().from_dict(deepcopy(config_dict) | overrides, **kwargs)
         config = result[0] if isinstance(result, tuple) else result
         config._as_read = deepcopy(config_dict)
+        if (frame := trl_caller(between=2)) and frame.f_code.co_name == "create_model_from_path":
+            # TRL asks `AutoConfig` only for the name of the class to load, and would take transformers' own.
+            config.architectures = ["AutoModelForCausalLM"]
         return result
+
+    @classmethod
+    def from_stock(cls, config: PreTrainedConfig | None, options: dict[str, Any] | None = None) -> Any:
+        """`config` as this class if it is of the `stock_class`. With hub `options`, it also knows its file again."""
+        if config is None or type(config) is not cls.stock_class:
+            return config
+        converted = cls.__new__(cls)
+        vars(converted).update(vars(config))
+        if options is not None and config.name_or_path:
+            converted._as_read = read_json(config.name_or_path, "config.json", options) or None
+        return converted
 
     def to_dict(self) -> dict[str, Any]:
         values = super().to_dict()
         values.pop("_as_read", None)
+        if self.image_token:
+            values.pop("image_token_id", None)
         if self.modalities is None:
             values.pop("modalities", None)
         return values | {"architectures": [self.official_architecture]}
@@ -93,7 +121,7 @@ def _official_spelling(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _is_config(key: str, value: Any) -> bool:
+def _is_config(key: str, value: object) -> bool:
     return isinstance(value, dict) and key.endswith("_config") and key != "quantization_config"
 
 

@@ -1,4 +1,4 @@
-"""The config of DeepSeek-V4-Flash-Vision, and the layout of a picture's block of tokens."""
+"""The config of DeepSeek-V4-Flash-Vision, and the layout of an image's block of tokens."""
 
 from enum import IntEnum
 from typing import Any
@@ -8,7 +8,7 @@ from transformers import DeepseekV4Config
 from .base import MultimodalConfig
 
 IMAGE_MARKER = "<\uff5cdeepseek_image\uff5c>"
-GROUP = 4  # A picture's body lies on the groups that the finer compressor pools.
+GROUP = 4  # An image's body lies on the groups that the finer compressor pools.
 _RATIOS = {"sliding_attention": 0, "compressed_sparse_attention": GROUP, "heavily_compressed_attention": 128}
 
 
@@ -49,6 +49,7 @@ class DeepseekV4VisionConfig(MultimodalConfig, DeepseekV4Config):
     """
 
     official_architecture = "DeepseekV4ForCausalLM"
+    image_token = IMAGE_MARKER
 
     vision_n_layers: int = 0
     vision_dim: int = 1024

@@ -1,11 +1,9 @@
 """The config of Intern-S1 and Intern-S1-mini."""
 
-from typing import Any
-
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
-from .base import MultimodalConfig
+from .base import UNSET, MultimodalConfig
 
 
 class InternS1VisionConfig(PreTrainedConfig):
@@ -54,8 +52,8 @@ class InternS1Config(MultimodalConfig):
         "vision_config": SubConfigSpec(InternS1VisionConfig),
     }
 
-    text_config: PreTrainedConfig = None
-    vision_config: PreTrainedConfig = None
+    text_config: PreTrainedConfig = UNSET
+    vision_config: InternS1VisionConfig = UNSET
     image_token_id: int = 152957
     downsample_ratio: float = 0.5
     projector_hidden_act: str = "gelu"
@@ -91,5 +89,5 @@ class InternS1Config(MultimodalConfig):
         self.text_config.output_router_logits = value
 
 
-def _pair(value: Any) -> tuple[int, int]:
+def _pair(value: int | list[int]) -> tuple[int, int]:
     return (value, value) if isinstance(value, int) else (value[0], value[1])

@@ -1,4 +1,4 @@
-"""LLaVA-OneVision's config, and its rule for how many tokens a picture or a video takes."""
+"""LLaVA-OneVision's config, and its rule for how many tokens an image or a video takes."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 from transformers.image_processing_utils import select_best_resolution
 
-from .base import MultimodalConfig
+from .base import UNSET, MultimodalConfig
 
 _RELEASED_TOWER = {
     "hidden_size": 1152,
@@ -33,8 +33,8 @@ class LlavaOnevisionConfig(MultimodalConfig):
         "vision_config": SubConfigSpec(AutoConfig, "siglip_vision_model", _RELEASED_TOWER),
     }
 
-    text_config: PreTrainedConfig = None
-    vision_config: PreTrainedConfig = None
+    text_config: PreTrainedConfig = UNSET
+    vision_config: PreTrainedConfig = UNSET
     image_token_index: int = 151646
     video_token_index: int = 151647
     image_grid_pinpoints: list[list[int]] | None = None
@@ -65,7 +65,7 @@ class LlavaOnevisionConfig(MultimodalConfig):
 
 
 class Tiling(NamedTuple):
-    """How the features of a picture's tiles become tokens. Each pair is (rows, columns)."""
+    """How the features of an image's tiles become tokens. Each pair is (rows, columns)."""
 
     tiles: tuple[int, int]
     content: tuple[slice, slice]  # The part of the joined feature map that is not padding.
@@ -81,7 +81,7 @@ class Geometry(NamedTuple):
     aspect_ratio: str
 
     def tiling(self, height: int, width: int) -> Tiling:
-        canvas_height, canvas_width = select_best_resolution((height, width), self.pinpoints)
+        canvas_height, canvas_width = select_best_resolution((height, width), list(self.pinpoints))
         tiles = (canvas_height // self.tile_size, canvas_width // self.tile_size)
         rows, columns = tiles[0] * self.side, tiles[1] * self.side
         top = left = 0
@@ -99,7 +99,7 @@ class Geometry(NamedTuple):
         return Tiling(tiles, content, size)
 
     def image_tokens(self, height: int, width: int, tiled: bool) -> int:
-        """The whole picture, then either its tiles' rows with a newline each, or one newline."""
+        """The whole image, then either its tiles' rows with a newline each, or one newline."""
         if not tiled:
             return self.side**2 + 1
         rows, columns = self.tiling(height, width).size

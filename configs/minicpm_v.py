@@ -4,22 +4,16 @@ import math
 from dataclasses import fields
 from typing import Any, NamedTuple
 
-from transformers import (
-    AutoConfig,
-    GraniteConfig,
-    LlamaConfig,
-    PreTrainedConfig,
-    Qwen2Config,
-    Qwen3Config,
-    SiglipVisionConfig,
-)
+from transformers import AutoConfig, GraniteConfig, LlamaConfig, PreTrainedConfig, Qwen2Config, Qwen3Config
 from transformers.configuration_utils import SubConfigSpec
+from transformers.models.siglip import SiglipVisionConfig
 
-from .base import MultimodalConfig
+from .base import UNSET, MultimodalConfig
 from .errors import InputError
 
 PLACEHOLDER = "<unk>"
 NO_TIME = -1
+_QWEN_STOPS = ("<|im_end|>", "<|endoftext|>")
 
 
 class Release(NamedTuple):
@@ -29,7 +23,7 @@ class Release(NamedTuple):
     decoder: type[PreTrainedConfig]
     stop_tokens: tuple[str, ...]
     takes_video: bool = False
-    numbers_images: bool = False  # Pictures carry `<image_id>`, and slices stand in `<slice>` tags of their own.
+    numbers_images: bool = False  # Images carry `<image_id>`, and slices stand in `<slice>` tags of their own.
     groups_frames: bool = False
 
     @property
@@ -42,16 +36,9 @@ RELEASES = {
     for release in (
         Release("2.0", GraniteConfig, ("</s>",)),
         Release("2.5", LlamaConfig, ("<|end_of_text|>", "<|eot_id|>")),
-        Release("2.6", Qwen2Config, ("<|im_end|>", "<|endoftext|>"), takes_video=True, numbers_images=True),
+        Release("2.6", Qwen2Config, _QWEN_STOPS, takes_video=True, numbers_images=True),
         Release("4.0", LlamaConfig, ("<|im_end|>", "</s>"), takes_video=True, numbers_images=True),
-        Release(
-            "4.5",
-            Qwen3Config,
-            ("<|im_end|>", "<|endoftext|>"),
-            takes_video=True,
-            numbers_images=True,
-            groups_frames=True,
-        ),
+        Release("4.5", Qwen3Config, _QWEN_STOPS, takes_video=True, numbers_images=True, groups_frames=True),
     )
 }
 
@@ -78,7 +65,7 @@ class View(NamedTuple):
 
 
 # timm's arguments for the tower that 2.0's `vision_encoder` names.
-_TIMM_TOWER = {"img_size": 384, "embed_dim": 1152, "depth": 27, "num_heads": 16, "mlp_ratio": 3.7362}
+_TIMM_TOWER: dict[str, Any] = {"img_size": 384, "embed_dim": 1152, "depth": 27, "num_heads": 16, "mlp_ratio": 3.7362}
 
 
 class MiniCPMVConfig(MultimodalConfig):
@@ -90,13 +77,14 @@ class MiniCPMVConfig(MultimodalConfig):
 
     model_type = "minicpmv"
     official_architecture = "MiniCPMV"
+    image_token = PLACEHOLDER
     sub_configs_defaults = {
         "text_config": SubConfigSpec(AutoConfig, "llama"),
         "vision_config": SubConfigSpec(SiglipVisionConfig),
     }
 
-    text_config: PreTrainedConfig = None
-    vision_config: PreTrainedConfig = None
+    text_config: PreTrainedConfig = UNSET
+    vision_config: PreTrainedConfig = UNSET
     version: str | float | None = None
     query_num: int = 64
     patch_size: int = 14
@@ -113,7 +101,7 @@ class MiniCPMVConfig(MultimodalConfig):
             self.vision_config = self._timm_tower(kwargs.get("vision_encoder_args", {}))
         elif isinstance(self.vision_config, dict):
             # The files call this one tower `idefics2`, `siglip` or `siglip_vision_model`.
-            self.vision_config = {key: value for key, value in self.vision_config.items() if key != "model_type"}
+            self.vision_config = {key: value for key, value in self.vision_config.items() if key != "model_type"}  # type: ignore[assignment]
         if not isinstance(self.text_config, PreTrainedConfig):
             decoder = {key: kwargs.pop(key) for key in self._decoder_keys() if key in kwargs}
             self.text_config = self.release.decoder(**(self.text_config or {}) | decoder)
@@ -132,8 +120,8 @@ class MiniCPMVConfig(MultimodalConfig):
         return self.release.modalities
 
     def _decoder_keys(self) -> frozenset[str]:
-        own = {field.name for field in fields(type(self))}
-        return frozenset({"rope_theta", "rope_scaling", *(field.name for field in fields(self.release.decoder))} - own)
+        keys = frozenset({"rope_theta", "rope_scaling", *(field.name for field in fields(self.release.decoder))})
+        return keys - {field.name for field in fields(type(self))}
 
     def _timm_tower(self, arguments: dict[str, Any]) -> SiglipVisionConfig:
         tower = _TIMM_TOWER | arguments
@@ -150,7 +138,7 @@ class MiniCPMVConfig(MultimodalConfig):
     def _scale_decoder(self, keys: dict[str, Any]) -> None:
         """Express 2.0's scalings in Granite's terms."""
         text = self.text_config
-        # Granite would scale picture vectors too, so `scale_emb` is applied by the embedding table instead.
+        # Granite would scale image vectors too, so `scale_emb` is applied by the embedding table instead.
         text.embedding_multiplier = 1.0
         text.residual_multiplier = keys["scale_depth"] / math.sqrt(text.num_hidden_layers)
         text.logits_scaling = text.hidden_size / keys["dim_model_base"]
@@ -161,7 +149,7 @@ class MiniCPMVConfig(MultimodalConfig):
             return getattr(self.text_config, name)
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in self.__dict__.get("_shared_keys", ()):
             setattr(self.text_config, name, value)
         else:

@@ -7,13 +7,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
-from transformers.models.qwen2_5_omni.configuration_qwen2_5_omni import (
-    Qwen2_5OmniAudioEncoderConfig,
-    Qwen2_5OmniTextConfig,
-    Qwen2_5OmniVisionEncoderConfig,
-)
+from transformers.models.qwen2_5_omni import configuration_qwen2_5_omni as stock
 
-from .base import MultimodalConfig
+from .base import UNSET, MultimodalConfig
 
 
 # transformers' registries look configs up by class name, so these names keep its tokenizer and preprocessors working.
@@ -24,14 +20,14 @@ class Qwen2_5OmniThinkerConfig(MultimodalConfig):
     official_architecture = "Qwen2_5OmniThinkerForConditionalGeneration"
     attribute_map = {f"{modality}_token_id": f"{modality}_token_index" for modality in ("image", "video", "audio")}
     sub_configs_defaults = {
-        "text_config": SubConfigSpec(Qwen2_5OmniTextConfig),
-        "vision_config": SubConfigSpec(Qwen2_5OmniVisionEncoderConfig),
-        "audio_config": SubConfigSpec(Qwen2_5OmniAudioEncoderConfig),
+        "text_config": SubConfigSpec(stock.Qwen2_5OmniTextConfig),
+        "vision_config": SubConfigSpec(stock.Qwen2_5OmniVisionEncoderConfig),
+        "audio_config": SubConfigSpec(stock.Qwen2_5OmniAudioEncoderConfig),
     }
 
-    text_config: PreTrainedConfig = None
-    vision_config: PreTrainedConfig = None
-    audio_config: PreTrainedConfig = None
+    text_config: PreTrainedConfig = UNSET
+    vision_config: PreTrainedConfig = UNSET
+    audio_config: PreTrainedConfig = UNSET
     image_token_index: int = 151655
     video_token_index: int = 151656
     audio_token_index: int = 151646
@@ -45,9 +41,8 @@ class Qwen2_5OmniThinkerConfig(MultimodalConfig):
         return ("image", "video", "audio")
 
 
-_THINKER_FIELDS = {field.name for field in fields(Qwen2_5OmniThinkerConfig)} - {
-    field.name for field in fields(MultimodalConfig)
-}
+_THINKER_FIELDS = {field.name for field in fields(Qwen2_5OmniThinkerConfig)}
+_THINKER_FIELDS -= {field.name for field in fields(MultimodalConfig)}
 
 
 class Qwen2_5OmniConfig(Qwen2_5OmniThinkerConfig):
@@ -71,7 +66,10 @@ class Qwen2_5OmniConfig(Qwen2_5OmniThinkerConfig):
         thinker = deepcopy(values.pop("_other_thinker_keys")) | {name: values.pop(name) for name in _THINKER_FIELDS}
         if values.get("dtype"):  # transformers' thinker loads in the dtype of this section.
             thinker |= dict.fromkeys(thinker.keys() & {"dtype", "torch_dtype"}, values["dtype"])
-        return values | {"thinker_config": thinker}
+        return values | {"thinker_config": thinker, "text_config": thinker["text_config"]}  # PEFT reads sizes there.
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in super().to_diff_dict().items() if key != "text_config"}
 
 
 def audio_tokens(frames: int) -> int:

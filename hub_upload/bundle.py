@@ -5,6 +5,8 @@ from typing import Any
 
 from transformers import IMAGE_PROCESSOR_MAPPING, MODEL_MAPPING, VIDEO_PROCESSOR_MAPPING
 
+from ..modeling.core.causal_lm import MultimodalForCausalLM
+from ..processors.core.processor import MultimodalProcessor
 from .documents import read_document, write_document
 from .flatten import PACKAGE, flat_name, flatten, notice
 from .side_files import SETTINGS
@@ -13,7 +15,7 @@ from .source import CONFIG
 # transformers imports each file that an `auto_map` names into a package of its own, so they all name this one.
 ENTRY = f"modeling_{PACKAGE}"
 _MODELS = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForMultimodalLM")
-_PIXELS = {"AutoImageProcessor": IMAGE_PROCESSOR_MAPPING, "AutoVideoProcessor": VIDEO_PROCESSOR_MAPPING}
+_PIXELS: dict[str, Any] = {"AutoImageProcessor": IMAGE_PROCESSOR_MAPPING, "AutoVideoProcessor": VIDEO_PROCESSOR_MAPPING}
 # The Auto classes that read each file.
 _READERS = {
     CONFIG: ("AutoConfig", "AutoModel", *_MODELS, "AutoProcessor"),
@@ -39,33 +41,33 @@ MODEL_FOR_CAUSAL_LM_MAPPING_NAMES["{package}/{model.config_class.model_type}"] =
 '''
 
 
-def auto_classes(model: Any, processor: Any) -> dict[str, Any]:
+def auto_classes(model: MultimodalForCausalLM, processor: MultimodalProcessor) -> dict[str, Any]:
     """Each Auto class that gives one of our classes for this model, with that class."""
     config = type(model.config)
     classes = {"AutoConfig": config, **dict.fromkeys(_MODELS, type(model)), "AutoModel": MODEL_MAPPING[config]}
     classes |= {"AutoProcessor": type(processor), "AutoTokenizer": type(processor.tokenizer)}
     classes |= {name: mapping[config].get("torchvision") for name, mapping in _PIXELS.items() if config in mapping}
-    return {name: own for name, own in classes.items() if own and own.__module__.startswith(f"{PACKAGE}.")}
+    return {name: served for name, served in classes.items() if served and served.__module__.startswith(f"{PACKAGE}.")}
 
 
 def bundled_code(classes: dict[str, Any]) -> dict[str, str]:
     """The content of each Python file."""
-    first = {own: name for name, own in reversed(classes.items())}
-    ordered = sorted(first, key=lambda own: (own.__module__, own.__name__))
+    first = {served: name for name, served in reversed(classes.items())}
+    ordered = sorted(first, key=lambda served: (served.__module__, served.__name__))
     entry = _ENTRY_CODE.format(
-        imports="\n".join(f"from .{flat_name(own.__module__)} import {own.__name__}" for own in ordered),
-        rows="\n".join(f'    {own.__name__}: "{first[own]}",' for own in ordered),
+        imports="\n".join(f"from .{flat_name(served.__module__)} import {served.__name__}" for served in ordered),
+        rows="\n".join(f'    {served.__name__}: "{first[served]}",' for served in ordered),
         package=PACKAGE,
         model=classes[_MODELS[0]],
     )
-    return flatten(own.__module__ for own in ordered) | {f"{ENTRY}.py": notice() + entry}
+    return flatten(served.__module__ for served in ordered) | {f"{ENTRY}.py": notice() + entry}
 
 
-def write_bundle(model: Any, processor: Any, out: Path) -> None:
+def write_bundle(model: MultimodalForCausalLM, processor: MultimodalProcessor, out: Path) -> None:
     classes = auto_classes(model, processor)
     for name, code in bundled_code(classes).items():
         (out / name).write_text(code, encoding="utf-8")
-    names: dict[str, Any] = {name: f"{ENTRY}.{own.__name__}" for name, own in classes.items()}
+    names: dict[str, Any] = {name: f"{ENTRY}.{served.__name__}" for name, served in classes.items()}
     if "AutoTokenizer" in names:
         names["AutoTokenizer"] = [names["AutoTokenizer"], None]
     for file, readers in _READERS.items():

@@ -3,7 +3,7 @@
 import json
 import re
 from importlib.metadata import version
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
@@ -11,12 +11,12 @@ from huggingface_hub import ModelCard, ModelCardData
 from .documents import is_hub_id, scrub, without_tokens
 from .flatten import PACKAGE
 from .source import CARD, TRAINER_TAG, Source, has_tag
-from .training_facts import training_results, training_settings
+from .training_facts import eval_results, training_results, training_settings
 from .weights import Weights
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 _TRAINING_SECTION = re.compile(r"^## Training\n.*?(?=^## |\Z)", re.MULTILINE | re.DOTALL)
-_MEDIA = {"image": "pictures", "video": "videos", "audio": "sounds"}
+_MEDIA = {"image": "images", "video": "videos", "audio": "audio clips"}
 _SNIPPET = """```python
 {imports}from transformers import AutoModelForCausalLM, AutoProcessor
 
@@ -40,7 +40,7 @@ print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_t
 def write_card(source: Source, weights: Weights, name: str, bundled: bool, out: Path) -> None:
     """`name` is what the snippet loads: the repository, or else the folder."""
     name = without_tokens(name)
-    data = _metadata(source, weights)
+    data = _metadata(source, weights, name)
     sections = [
         f"---\n{data.to_yaml()}\n---",
         f"# {_code(name)}",
@@ -53,38 +53,41 @@ def write_card(source: Source, weights: Weights, name: str, bundled: bool, out: 
     ModelCard("\n\n".join(filter(None, sections)) + "\n").save(out / CARD)
 
 
-def _metadata(source: Source, weights: Weights) -> ModelCardData:
-    own = source.own.card_data()
+def _metadata(source: Source, weights: Weights, name: str) -> ModelCardData:
+    source_card = source.place.card_data()
     base = source.base.card_data() if source.base else {}
     if source.base:
         # An adapter for an export of ours descends from what that does.
         parents = source.base.hub_id or (base.get("base_model") if has_tag(base, PACKAGE) else None)
     else:
         # What `Trainer` wrote there could not be fetched, so it may be a relative path.
-        parents = source.own.hub_id or (None if has_tag(own, TRAINER_TAG) else own.get("base_model"))
+        parents = source.place.hub_id or (None if has_tag(source_card, TRAINER_TAG) else source_card.get("base_model"))
     parents = [name for name in (parents if isinstance(parents, list) else [parents]) if is_hub_id(name)]
     # With no base at hand, the source's card is the only witness. An adapter's says nothing of the base's licence.
-    licensed = base if source.base else own
+    licensed = base if source.base else source_card
     licence = {key: _plain(scrub(licensed.get(key))) for key in _LICENCE_KEYS}
     relation = "quantized" if weights.quantization == "bitsandbytes" and not source.record else "finetune"
+    scores = eval_results(source)
     return ModelCardData(
         library_name="transformers",
         pipeline_tag="image-text-to-text",
         tags=[PACKAGE, weights.config.model_type],
         base_model=parents[0] if len(parents) == 1 else parents or None,
         base_model_relation=relation if parents else None,
+        eval_results=scores or None,
+        model_name=PurePath(name).name if scores else None,
         **{key: value for key, value in licence.items() if value},
     )
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     """A text on one line, a list of such, or else None."""
     if isinstance(value, list):
         return [_plain(inner) for inner in value if isinstance(inner, str)]
     return " ".join(value.split()) if isinstance(value, str) else None
 
 
-def _code(value: Any) -> str:
+def _code(value: object) -> str:
     """`value` as a code span, in which Markdown and HTML mean nothing."""
     if isinstance(value, float):
         value = f"{value:.4g}"
@@ -96,13 +99,13 @@ def _code(value: Any) -> str:
     return f"{fence} {text} {fence}" if "`" in text or not text else f"`{text}`"
 
 
-def _summary(source: Source, weights: Weights, parents: Any) -> str:
+def _summary(source: Source, weights: Weights, parents: object) -> str:
     *others, last = ["text", *(_MEDIA[modality] for modality in weights.config.loaded_modalities)]
     takes = f"{', '.join(others)} and {last}" if others else last
     text = f"A `{weights.config.model_type}` model that takes {takes}, and answers in text."
     if source.is_adapter:
         return f"{text} It is {_code(parents) if parents else 'its base model'} with a LoRA adapter merged in."
-    if source.own.hub_id and not source.base:
+    if source.place.hub_id and not source.base:
         return f"{text} It has the weights of {_code(parents)}, without further training."
     return f"{text} It was made from {_code(parents)}." if parents else text
 
@@ -111,12 +114,12 @@ def _usage(name: str, bundled: bool, modalities: tuple[str, ...]) -> str:
     if bundled:
         needs = (
             f"The code is in this repository. It needs Python 3.11, torch, torchvision, Pillow and transformers 5 "
-            f"(it was exported with {version('transformers')}). Video and sound files need `av`, and a SentencePiece "
+            f"(it was exported with {version('transformers')}). Video and audio files need `av`, and a SentencePiece "
             "tokenizer `sentencepiece`."
         )
     else:
         needs = f"The files are laid out like the base model's, for the programs that serve that. With {PACKAGE}:"
-    parts = ['{"type": "image", "path": "picture.jpg"}'] if "image" in modalities else []
+    parts = ['{"type": "image", "path": "image.jpg"}'] if "image" in modalities else []
     snippet = _SNIPPET.format(
         imports="" if bundled else f"import {PACKAGE}\n",
         name=json.dumps(name, ensure_ascii=not name.isprintable()),
@@ -134,9 +137,9 @@ def _training(source: Source) -> str:
     ]
     if lists:
         return "\n\n".join(["## Training", *lists])
-    if not has_tag(source.own.card_data(), PACKAGE):
+    if not has_tag(source.place.card_data(), PACKAGE):
         return ""
-    earlier = _TRAINING_SECTION.search((source.own.folder / CARD).read_text(encoding="utf-8"))
+    earlier = _TRAINING_SECTION.search((source.place.folder / CARD).read_text(encoding="utf-8"))
     return earlier[0].strip() if earlier else ""
 
 
@@ -149,9 +152,7 @@ def _limits(source: Source, weights: Weights, bundled: bool) -> str:
     if source.is_adapter or source.record:
         limits.append("Fine-tuning may have weakened other skills. Any result above is on the training's own data.")
     if bundled:
-        limits.append(
-            "`trust_remote_code=True` runs the Python files of this repository. Read them, and pin `revision`."
-        )
+        limits.append("`trust_remote_code=True` runs this repository's Python files. Read them, and pin `revision`.")
     if weights.quantization:
         limits.append(f"The weights are quantized with {_code(weights.quantization)}.")
     elif weights.tensors.keys() - weights.slots.keys():

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import psutil  # type: ignore[import-untyped]
+import psutil
 import torch
 
 from ..configs.errors import InputError
@@ -46,16 +46,16 @@ def plan_check(source: Source, weights: Weights, bundled: bool) -> dict[str, Any
         "bundled": bundled,
         "dtype": dtype,
         "weights": str(source.weights),
-        "adapter": str(source.own.folder) if source.is_adapter else None,
+        "adapter": str(source.place.folder) if source.is_adapter else None,
         "processor": str(processor),
         "tokenizer": tokenizer and str(tokenizer),
         "dequantized": weights.dequantized,
         "vocab_size": weights.config.get_text_config().vocab_size,
         "modalities": weights.model.config.loaded_modalities,
         "rounded": {
-            name: str(own).removeprefix("torch.")
-            for name, own in stored.items()
-            if own in (torch.bfloat16, torch.float16) and not weights.quantization
+            name: str(stored_dtype).removeprefix("torch.")
+            for name, stored_dtype in stored.items()
+            if stored_dtype in (torch.bfloat16, torch.float16) and not weights.quantization
         },
     }
 

@@ -6,24 +6,23 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from ..configs.errors import InputError
-from ..modeling.quantization_fp8 import SCALE_SUFFIXES
+from ..modeling.quantization.fp8 import SCALE_SUFFIXES
 from .tensors import Stored
 
+_REMEDY = "Name the unquantized model with `--base-model`."
 _FOUR_BIT_STATES = ("quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4")
 _FOUR_BIT_TABLES = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 
 
-def dequantize(tensors: Mapping[str, Stored], dtype: torch.dtype) -> dict[str, Stored]:
-    """`tensors` with each quantized weight in `dtype`, and without its scales."""
-    result = dict(tensors)
+def dequantize(tensors: Mapping[str, Stored], config: PreTrainedConfig) -> dict[str, Stored]:
+    """`tensors` with each quantized weight in the type that `config` names, and without its scales."""
+    result, dtype = dict(tensors), config.dtype if isinstance(config.dtype, torch.dtype) else torch.bfloat16
     if packed := [name for name in tensors if name.endswith((".qweight", ".weight_packed", ".weight_scale"))]:
-        raise InputError(
-            f"`{packed[0]}` is quantized by a method other than block FP8 and bitsandbytes, and cannot be restored. "
-            "Name the unquantized model with `--base-model`."
-        )
+        raise InputError(f"`{packed[0]}` is in neither block FP8 nor bitsandbytes, and cannot be restored. {_REMEDY}")
     for name, weight in tensors.items():
         if not name.endswith(".weight"):
             continue
@@ -35,14 +34,10 @@ def dequantize(tensors: Mapping[str, Stored], dtype: torch.dtype) -> dict[str, S
             shape, load = weight.shape, partial(_from_eight_bit, weight, eight_bit["SCB"])
         elif weight.dtype.itemsize == 1 and (scales := _take(result, module.removesuffix("."), SCALE_SUFFIXES)):
             per_byte = 2 if weight.dtype == torch.int8 else 1  # FP4 comes in pairs.
-            shape, load = (
-                (*weight.shape[:-1], per_byte * weight.shape[-1]),
-                partial(_from_fp8, weight, *scales.values()),
-            )
+            shape = (*weight.shape[:-1], per_byte * weight.shape[-1])
+            load = partial(_from_fp8, weight, *scales.values())
         elif weight.dtype.itemsize == 1:
-            raise InputError(
-                f"`{name}` is quantized and has no scales. Name the unquantized model with `--base-model`."
-            )
+            raise InputError(f"`{name}` is quantized and has no scales. {_REMEDY}")
         else:
             continue
         result[name] = replace(weight, dtype=dtype, shape=shape, load=load)
@@ -75,4 +70,4 @@ def _from_eight_bit(weight: Stored, largest: Stored) -> torch.Tensor:
 def _from_fp8(weight: Stored, scales: Stored) -> torch.Tensor:
     # The result has the type of the scales. As bytes they are exponents, which bfloat16 holds exactly.
     factors = scales.load() if scales.dtype == torch.uint8 else scales.load().float()
-    return Fp8Dequantize(None).convert({"weight": weight.load(), "weight_scale_inv": factors})["weight"]
+    return Fp8Dequantize(None).convert({"weight": weight.load(), "weight_scale_inv": factors})["weight"]  # type: ignore[return-value]

@@ -38,7 +38,7 @@ def is_hub_id(name: object) -> bool:
     return isinstance(name, str) and bool(_HUB_ID.fullmatch(name)) and not Path(name).exists()
 
 
-def scrub(value: Any, key: str = "") -> Any:
+def scrub(value: object, key: str = "") -> Any:
     """`value` with every key kept, and with local paths and access tokens emptied."""
     if _VOCABULARY_KEY.fullmatch(key):
         return value

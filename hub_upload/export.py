@@ -11,18 +11,17 @@ from typing import Literal
 
 import torch
 
-from ..configs.errors import InputError
+from ..configs.errors import InputError, writing
+from ..loading.load import parse_dtype
 from .bundle import missing_code, write_bundle
 from .card import write_card
 from .check import plan_check, run_check
 from .push import require_repo_id, upload
 from .side_files import load_processor, write_side_files
 from .source import find_source
-from .staging import require_free, staged
+from .staging import REPEAT, require_free, staged
 from .tensors import total_size, write_tensors
 from .weights import Weights
-
-_DTYPES = {"auto": None, "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def export(
@@ -38,36 +37,44 @@ def export(
     private: bool = True,
     progress: Callable[[str], object] = lambda step: None,
 ) -> Path:
-    """Write `source` to the folder `out` with a model card, and return that folder. It appears whole or not at all.
+    """Write a model with its card to a folder that is ready for the hub. It appears whole or not at all.
 
-    `source` is a checkpoint, a hub id, a LoRA adapter (which is merged) or a training folder. With `code="bundled"`
-    the folder carries the family's code and loads without polyvlm; with `"base"` it has the base model's layout.
+    Args:
+        source: A checkpoint, a hub id, a LoRA adapter (which is merged) or a training folder.
+        out: The folder to make.
+        code: With "bundled" the folder loads without polyvlm, and with "base" it has the base model's layout.
+        base_model: What `source` was trained from, where it names nothing or the wrong model.
+        dtype: The type to cast the weights to. "auto" keeps each tensor's.
+        check: Reload the result in a new process and compare its logits with the source's.
+        overwrite: Replace `out` if it exists.
+        push: A repository on the hub to upload to.
+        private: Keep that repository private.
+        progress: A function that gets a line for each step.
 
-    `base_model` names what the source was trained from, where it names none or the wrong one. `dtype` casts the
-    weights. `check` reloads the result in a new process and compares its logits with the source's, which needs memory
-    for the model. `overwrite` replaces an existing `out`. `push` is a repository to upload to. `progress` gets a line
-    for each step.
+    Returns:
+        The folder.
+
+    Example:
+        >>> polyvlm.export("tuned", "my-model", push="me/my-model")
     """
     if code not in ("bundled", "base"):
         raise InputError(f"`code` is {code!r}. Choose 'bundled' or 'base'.")
-    if (precision := str(dtype).removeprefix("torch.")) not in _DTYPES:
-        raise InputError(f"`dtype` is {dtype!r}. Choose one of {', '.join(_DTYPES)}.")
+    precision = parse_dtype(dtype)
     if not all(isinstance(place, str | PathLike) for place in (source, out)):
-        raise InputError(
-            "`source` and `out` must be paths or names. Write a loaded model with `save_pretrained` first."
-        )
+        raise InputError("`source` and `out` must be paths or names. Save a loaded model with `save_pretrained` first.")
     if push is not None:
         require_repo_id(push)
     bundled, target = code == "bundled", Path(out).expanduser().resolve()
     require_free(target, overwrite)
     found = find_source(os.fspath(source), None if base_model is None else os.fspath(base_model), not bundled)
     require_free(target, overwrite, found.folders)
-    weights = Weights(found, _DTYPES[precision], complete=not bundled)
+    weights = Weights(found, precision, complete=not bundled)
     job = plan_check(found, weights, bundled) if check else None
 
     with staged(target, overwrite) as draft:
         _require_room(draft, total_size(weights.tensors))
-        write_side_files(found, weights.changed_config(), draft, with_code=not bundled)
+        with writing(target, REPEAT):
+            write_side_files(found, weights.changed_config(), draft, with_code=not bundled)
         processor = load_processor(draft, source)
         if bundled:
             write_bundle(weights.model, processor, draft)
@@ -78,7 +85,8 @@ def export(
                 stacklevel=2,
             )
         write_card(found, weights, push or target.name, bundled, draft)
-        write_tensors(weights.tensors, draft, progress)
+        with writing(target, REPEAT):
+            write_tensors(weights.tensors, draft, progress)
         if job:
             progress("Checking it in a new process")
             progress(f"Its logits match the source's (relative difference {run_check(job, draft):.1e})")

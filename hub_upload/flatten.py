@@ -15,7 +15,7 @@ REQUIRED |= {"transformers", *sys.stdlib_module_names}
 
 
 def flat_name(module: str) -> str:
-    return module.replace(".", "_")
+    return module.replace(".", "__")  # With one underscore, `a/b.py` and `a_b.py` would get the same name.
 
 
 def notice() -> str:

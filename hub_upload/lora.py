@@ -11,7 +11,9 @@ import torch
 from safetensors import SafetensorError
 
 from ..configs.errors import InputError
-from ..modeling.names import Slot, renamer
+from ..modeling.core.adapters import vocabulary_of
+from ..modeling.core.causal_lm import MultimodalForCausalLM
+from ..modeling.layers.names import Slot, renamer
 from .documents import read_document
 from .source import ADAPTER_CONFIG
 
@@ -21,14 +23,8 @@ _LAYER_KEY = re.compile(
 )
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|modules_to_save)(?=\.)")
 # Variants whose result is no sum of the base weights and a product of two factors.
-_UNMERGEABLE = (
-    "alora_invocation_tokens",
-    "arrow_config",
-    "kasa_config",
-    "layer_replication",
-    "use_bdlora",
-    "use_qalora",
-)
+_UNMERGEABLE = ["alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication"]
+_UNMERGEABLE += ["use_bdlora", "use_qalora"]
 _CHANGES_THE_BASE = ("astra", "corda", "loftq", "lora_ga", "olora", "pissa")
 
 
@@ -60,14 +56,19 @@ class Change:
             axes = [axis for axis, size in enumerate(self.magnitude.shape) if size == 1]
             weight *= self.magnitude / torch.linalg.vector_norm(weight, dim=axes, keepdim=True)
         if self.rows:
+            weight = torch.nn.functional.pad(weight, (0, 0, 0, self.length(len(weight)) - len(weight)))
             weight[self.rows[0]] = self.rows[1].float()
         return weight if self.shift is None else weight + self.shift
+
+    def length(self, before: int) -> int:
+        """The length of the first axis, which `rows` for new tokens add to."""
+        return max(before, *(index + 1 for index in self.rows[0])) if self.rows else before
 
 
 class Adapter:
     """`changes` has the change to each tensor of `model`, which may be on the meta device."""
 
-    def __init__(self, folder: Path, model: Any) -> None:
+    def __init__(self, folder: Path, model: MultimodalForCausalLM) -> None:
         self.settings = read_document(folder / ADAPTER_CONFIG)
         _require_plain_lora(self.settings)
         self.changes: dict[str, Change] = defaultdict(Change)
@@ -75,7 +76,9 @@ class Adapter:
         self._rename = renamer(model, further=model.adapter_names)
         [self._tables] = model._tied_weights_keys.items()
         layers: dict[tuple[str, str], dict[str, torch.Tensor]] = defaultdict(dict)
-        for key, tensor in _read_weights(folder).items():
+        weights = _read_weights(folder)
+        vocabulary_of(model.config, weights, self.settings)  # It refuses new tokens that have no weights.
+        for key, tensor in weights.items():
             key = key.removeprefix("base_model.model.")
             if match := _LAYER_KEY.fullmatch(key):
                 layers[match["module"], match["layer"]][match["role"]] = tensor
@@ -114,7 +117,7 @@ class Adapter:
         if (rows := tensors.pop("token_adapter.trainable_tokens_delta", None)) is not None:
             ids = self.settings["trainable_token_indices"]
             if isinstance(ids, dict):
-                ids = next((own for name, own in ids.items() if module.endswith(name)), next(iter(ids.values())))
+                ids = ids[next(filter(module.endswith, ids), next(iter(ids)))]
             self.changes[self._find(f"{module}.weight")].rows = (ids, rows)
             return
         if is_table := tensors.keys() >= {"lora_embedding_A", "lora_embedding_B"}:
@@ -140,15 +143,14 @@ class Adapter:
     def _target(self, module: str, up: torch.Tensor, down: torch.Tensor) -> tuple[str, str]:
         """What the factors adapt, as the adapter's patterns spell it and as the model names it."""
         # The keys do not say which of a module's parameters is meant, but no two have the same shape.
-        parameters = [
-            f"{module}.{pattern.rpartition('.')[2]}" for pattern in self.settings.get("target_parameters") or ()
-        ]
+        patterns = self.settings.get("target_parameters") or ()
+        parameters = [f"{module}.{pattern.rpartition('.')[2]}" for pattern in patterns]
         for target in filter(self._is_targeted, dict.fromkeys(parameters)):
             if self._shapes.get(self._rename(target), ())[-2:] == (len(up), down.shape[1]):
                 return target, self._rename(target)
         name = self._find(f"{module}.weight")
-        rows, *rest = self._shapes[name]
-        if (rows, math.prod(rest), len(down)) != (len(up), down.shape[1], up.shape[1]):
+        rows, *other_axes = self._shapes[name]
+        if (rows, math.prod(other_axes), len(down)) != (len(up), down.shape[1], up.shape[1]):
             raise _misfit(module, f"is for a weight of {len(up)} by {down.shape[1]}, not {tuple(self._shapes[name])}")
         return module, name
 

@@ -25,7 +25,7 @@ def require_repo_id(repo: str) -> None:
 
 def upload(folder: Path, repo: str, private: bool) -> str:
     """Upload `folder` to `repo`, which is made if need be, and return its address."""
-    api = HfApi()
+    api, is_new = HfApi(), False
     try:
         repo, is_new = _open(api, repo, private)
         stale = None if is_new else _STALE
@@ -33,7 +33,8 @@ def upload(folder: Path, repo: str, private: bool) -> str:
     except InputError as error:
         raise InputError(f"{error} The export is complete in {folder}.") from None
     except Exception as error:  # The client's own errors, its HTTP library's and its storage backend's.
-        again = shlex.join(["hf", "upload", repo, str(folder), ".", *["--private"] * private])
+        deletions = [] if is_new else [f"--delete={pattern}" for pattern in _STALE]
+        again = shlex.join(["hf", "upload", repo, str(folder), ".", *["--private"] * private, *deletions])
         raise OSError(
             f"the upload to {repo} failed: {_reason(error)} The export is complete in {folder}; to try again, run "
             f"`{again}`."

@@ -8,13 +8,14 @@ import json
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer, PreTrainedModel
 
 _POSITIONS = 16
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|modules_to_save\.default)(?=\.)")
@@ -22,34 +23,31 @@ _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|modules_to_save\.default)(?
 
 def difference(job: dict[str, Any]) -> float:
     """How far the export's logits are from the source's, as a share of their size."""
-    with _package(available=not job["bundled"]):
+    with _without_package() if job["bundled"] else nullcontext(import_module("polyvlm")):
         options = {"trust_remote_code": job["bundled"]}
         processor = AutoProcessor.from_pretrained(job["export"], **options)
         ids, logits = _answer(_load(job["export"], job["dtype"], **options), processor, job["modalities"])
     gc.collect()
-    with _package(available=True):
-        processor = AutoProcessor.from_pretrained(job["processor"])
-        if job["tokenizer"]:
-            processor.tokenizer = AutoTokenizer.from_pretrained(job["tokenizer"])
-        expected_ids, expected = _answer(_load_source(job), processor, job["modalities"])
+    import_module("polyvlm")
+    processor = AutoProcessor.from_pretrained(job["processor"])
+    if job["tokenizer"]:
+        processor.tokenizer = AutoTokenizer.from_pretrained(job["tokenizer"])
+    expected_ids, expected = _answer(_load_source(job), processor, job["modalities"])
     if not torch.equal(ids, expected_ids):
         raise ValueError("its processor gives other token ids than the source's")
     return float((logits - expected).norm() / expected.norm())
 
 
 @contextmanager
-def _package(available: bool) -> Iterator[None]:
-    if available:
-        __import__("polyvlm")
-        yield
-        return
+def _without_package() -> Iterator[None]:
     sys.modules["polyvlm"] = None  # type: ignore[assignment]
     yield
     del sys.modules["polyvlm"]
 
 
 def _load(folder: str, dtype: str, **options: Any) -> Any:
-    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
+    loaded: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
+    model, report = loaded
     if report["missing_keys"]:
         raise ValueError(f"loading it leaves `{min(report['missing_keys'])}` random")
     return model
@@ -57,9 +55,7 @@ def _load(folder: str, dtype: str, **options: Any) -> Any:
 
 def _load_base(job: dict[str, Any]) -> Any:
     model = _load(job["weights"], job["dtype"])
-    if job["dequantized"] and (
-        getattr(model, "is_loaded_in_4bit", False) or getattr(model, "is_loaded_in_8bit", False)
-    ):
+    if job["dequantized"] and any(getattr(model, f"is_loaded_in_{bits}bit", False) for bits in (4, 8)):
         model = model.dequantize()
     if job["vocab_size"] != model.config.get_text_config().vocab_size:
         model.resize_token_embeddings(job["vocab_size"], mean_resizing=False)
@@ -87,7 +83,7 @@ def _load_source(job: dict[str, Any]) -> Any:
     return model
 
 
-def _merge(model: Any) -> None:
+def _merge(model: PreTrainedModel) -> None:
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     if model.config.tie_word_embeddings:  # An update to one of the pair would reach both.
@@ -100,11 +96,11 @@ def _merge(model: Any) -> None:
 
 
 @torch.no_grad()
-def _answer(model: Any, processor: Any, modalities: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
+def _answer(model: PreTrainedModel, processor: Any, modalities: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
     """The ids of a prompt that reaches every encoder, and its last logits."""
     random = np.random.default_rng(0)
-    picture = Image.fromarray(random.integers(0, 256, (6, 8, 3), dtype=np.uint8)).resize((96, 72))
-    media = {"image": picture, "audio": random.uniform(-0.5, 0.5, 8000).astype(np.float32)}
+    image = Image.fromarray(random.integers(0, 256, (6, 8, 3), dtype=np.uint8)).resize((96, 72))
+    media = {"image": image, "audio": random.uniform(-0.5, 0.5, 8000).astype(np.float32)}
     content = [{"type": kind, kind: item} for kind, item in media.items() if kind in modalities]
     messages = [{"role": "user", "content": [*content, {"type": "text", "text": "What is this?"}]}]
     inputs = processor.apply_chat_template(

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoProcessor, AutoTokenizer
+from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
 
 from ..configs.errors import InputError
-from ..processors.base import MultimodalProcessor
+from ..processors.core.processor import MultimodalProcessor, as_multimodal
 from .documents import read_document, scrub, write_document
 from .source import ADAPTER_CONFIG, CARD, CONFIG, LICENCE_FILES, OTHER_WEIGHTS, RECORD, STATE, Source
 
@@ -21,26 +21,26 @@ TOKENIZER = ("tokenizer*", "vocab.json", "merges.txt", "added_tokens.json", "spe
 _TRAINING = (
     *(RECORD, STATE, "training_args.*", "skipped-rows.json", "complete.json", "loss.png", "*_results.json"),
     *("optimizer*", "scheduler.*", "scaler.*", "rng_state*", "*.log", "*events.out.*", "global_step*", "latest"),
-    *("zero_to_fp32.py", "checkpoint-*", "runs/*", "logs/*", "wandb/*"),
+    *("training.yaml", "media-checksums.json", "zero_to_fp32.py", "checkpoint-*", "runs/*", "logs/*", "wandb/*"),
 )
 _LEFT_OUT = (CARD, "adapter_*", "model*.safetensors*", "*.pyc", *OTHER_WEIGHTS, *_TRAINING)
 
 
 def write_side_files(source: Source, config: dict[str, Any] | None, out: Path, with_code: bool) -> None:
     """The base's files, replaced by the source's where training changed what they say."""
-    own, layout = source.own.folder, source.layout
+    folder, layout = source.place.folder, source.layout
     _copy(layout, out, [name for name in _files(layout) if with_code or not name.endswith(".py")])
     if source.base:
         _copy(source.base.folder, out, _files(source.base.folder, LICENCE_FILES))
     _copy(source.weights, out, [CONFIG])
     if config is not None:
         write_document(out / CONFIG, config)
-    if own != layout:
-        _copy(own, out, _files(own, ["generation_config.json"]))
-        for group in _changed_groups(own, layout):
+    if folder != layout:
+        _copy(folder, out, _files(folder, ["generation_config.json"]))
+        for group in _changed_groups(folder, layout):
             for name in _files(out, group):
                 (out / name).unlink()
-            _copy(own, out, _files(own, group))
+            _copy(folder, out, _files(folder, group))
     for path in out.glob("*config.json"):
         content = read_document(path)
         if (public := scrub(content)) != content:
@@ -49,13 +49,13 @@ def write_side_files(source: Source, config: dict[str, Any] | None, out: Path, w
 
 def trained_with(source: Source) -> tuple[Path, Path | None]:
     """The folder of the source's processor, and that of its tokenizer if it was saved alone."""
-    own = source.own.folder
-    if own == source.layout or not _files(own, TOKENIZER):
+    folder = source.place.folder
+    if folder == source.layout or not _files(folder, TOKENIZER):
         return source.layout, None
-    return (own, None) if _files(own, SETTINGS) else (source.layout, own)
+    return (folder, None) if _files(folder, SETTINGS) else (source.layout, folder)
 
 
-def load_processor(folder: Path, name: object) -> Any:
+def load_processor(folder: Path, name: object) -> MultimodalProcessor:
     """The processor in `folder`, which has the files of the model `name`."""
     remedy = "Save the processor there, or name the model that it was trained from with `--base-model`."
     if not _files(folder, TOKENIZER):
@@ -64,18 +64,18 @@ def load_processor(folder: Path, name: object) -> Any:
         processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"the processor of {name} does not load ({error}). {remedy}") from error
-    if not isinstance(processor, MultimodalProcessor):
+    if not isinstance(processor, ProcessorMixin):
         raise InputError(f"{name} has no processor. {remedy}")
-    return processor
+    return as_multimodal(processor)
 
 
-def _changed_groups(own: Path, base: Path) -> list[tuple[str, ...]]:
+def _changed_groups(folder: Path, base: Path) -> list[tuple[str, ...]]:
     """Saving respells a processor's files in a way that older programs cannot read, so only real changes count."""
-    if not _files(own, TOKENIZER):
+    if not _files(folder, TOKENIZER):
         return []
     before = load_processor(base, base)
-    after = load_processor(own, own) if _files(own, SETTINGS) else None
-    tokenizer = after.tokenizer if after else AutoTokenizer.from_pretrained(own, trust_remote_code=False)
+    after = load_processor(folder, folder) if _files(folder, SETTINGS) else None
+    tokenizer = after.tokenizer if after else AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     groups: list[tuple[str, ...]] = []
     if _vocabulary(tokenizer) != _vocabulary(before.tokenizer):
         groups.append(TOKENIZER)
@@ -90,12 +90,12 @@ def _changed_groups(own: Path, base: Path) -> list[tuple[str, ...]]:
     return [*groups, TEMPLATES] if changed or (rides_along and TOKENIZER in groups) else groups
 
 
-def _vocabulary(tokenizer: Any) -> Any:
+def _vocabulary(tokenizer: PreTrainedTokenizerBase) -> Any:
     return tokenizer.get_vocab(), tokenizer.special_tokens_map, tokenizer.model_max_length
 
 
-def _settings(processor: Any) -> str:
-    def plain(value: Any) -> Any:
+def _settings(processor: MultimodalProcessor) -> str:
+    def plain(value: object) -> Any:
         if not isinstance(value, dict):
             return value
         return {key: plain(inner) for key, inner in value.items() if key not in ("auto_map", "processor_class")}

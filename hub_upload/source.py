@@ -1,5 +1,6 @@
 """What SOURCE is: a checkpoint or an adapter, in a folder, on the hub or among a run's checkpoints, and its base."""
 
+import fnmatch
 import os
 import re
 import warnings
@@ -11,24 +12,17 @@ from huggingface_hub import ModelCard, snapshot_download
 from huggingface_hub.errors import IncompleteSnapshotError
 
 from ..configs.errors import InputError
+from ..configs.files import listed_files
 from .documents import is_hub_id, read_document
 from .tensors import has_weights
 
 CONFIG, ADAPTER_CONFIG, CARD = "config.json", "adapter_config.json", "README.md"
 RECORD, STATE = "training.json", "trainer_state.json"
-OTHER_WEIGHTS = (
-    "pytorch_model*",
-    "consolidated*",
-    "*.gguf",
-    "*.onnx",
-    "*.onnx_data",
-    "*.h5",
-    "*.msgpack",
-    "*.pth",
-    "onnx/*",
-)
+OTHER_WEIGHTS = ["pytorch_model*", "consolidated*", "*.gguf", "*.h5", "*.msgpack", "*.pth"]
+OTHER_WEIGHTS += ["*.onnx", "*.onnx_data", "onnx/*"]
 LICENCE_FILES = ("LICEN[SC]E*", "NOTICE*", "COPYING*", "USE_POLICY*")
 TRAINER_TAG = "generated_from_trainer"
+_NEEDED = ("*processor_config.json", "tokenizer_config.json", "generation_config.json", "chat_template.j*")
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _CACHED = re.compile(r"models--(.+)")
 
@@ -51,7 +45,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Source:
-    own: Place
+    place: Place
     # What it was trained from, if that is known. Where only the card needs it, its folder may lack the model.
     base: Place | None
     is_adapter: bool
@@ -61,16 +55,16 @@ class Source:
     @property
     def weights(self) -> Path:
         """The folder with the config and the full weights, before any adapter."""
-        return self.own.folder if has_weights(self.own.folder) or self.base is None else self.base.folder
+        return self.place.folder if has_weights(self.place.folder) or self.base is None else self.base.folder
 
     @property
     def layout(self) -> Path:
         """The folder whose files the export follows."""
-        return self.base.folder if self.base and has_weights(self.base.folder) else self.own.folder
+        return self.base.folder if self.base and has_weights(self.base.folder) else self.place.folder
 
     @property
     def folders(self) -> list[Path]:
-        return [place.folder for place in (self.own, self.base) if place]
+        return [place.folder for place in (self.place, self.base) if place]
 
 
 def has_tag(card: dict[str, Any], tag: str) -> bool:
@@ -79,19 +73,19 @@ def has_tag(card: dict[str, Any], tag: str) -> bool:
 
 def find_source(name: str, base_name: str | None, whole_base: bool) -> Source:
     """`base_name` overrides the base that the source names. `whole_base` fetches its weights for a full model too."""
-    own = _fetch(name)
-    if not any((own.folder / file).is_file() for file in (CONFIG, ADAPTER_CONFIG)):
-        own = Place(_last_checkpoint(own.folder, name), own.hub_id)
-    adapter = read_document(own.folder / ADAPTER_CONFIG)
-    run = own.folder.parent if _CHECKPOINT.fullmatch(own.folder.name) else own.folder
+    place = _fetch(name)
+    if not any((place.folder / file).is_file() for file in (CONFIG, ADAPTER_CONFIG)):
+        place = Place(_last_checkpoint(place.folder, name), place.hub_id)
+    adapter = read_document(place.folder / ADAPTER_CONFIG)
+    run = place.folder.parent if _CHECKPOINT.fullmatch(place.folder.name) else place.folder
     record = read_document(run / RECORD)
     record = record if record.get("format") == 1 else {}
     if base_name is not None:
-        return Source(own, _fetch_base(base_name), bool(adapter), record)
-    if adapter and not has_weights(own.folder):
-        return Source(own, _adapted_base(name, adapter), True, record)
+        return Source(place, _fetch_base(base_name), bool(adapter), record)
+    if adapter and not has_weights(place.folder):
+        return Source(place, _adapted_base(name, adapter), True, record)
 
-    card = own.card_data()
+    card = place.card_data()
     named = record.get("base_model") or (card.get("base_model") if has_tag(card, TRAINER_TAG) else None)
     base = None
     if isinstance(named, str):
@@ -99,7 +93,7 @@ def find_source(name: str, base_name: str | None, whole_base: bool) -> Source:
             base = _fetch_base(named) if whole_base else _fetch(named, allow_patterns=[CARD, *LICENCE_FILES])
         except InputError as error:
             warnings.warn(f"The export goes without its base model's files and licence: {error}", stacklevel=3)
-    return Source(own, base, bool(adapter), record)
+    return Source(place, base, bool(adapter), record)
 
 
 def _adapted_base(name: str, adapter: dict[str, Any]) -> Place:
@@ -130,7 +124,11 @@ def _fetch(name: str, **options: Any) -> Place:
     try:
         return Place(Path(snapshot_download(name, ignore_patterns=list(OTHER_WEIGHTS), **options)), name)
     except IncompleteSnapshotError as error:  # Offline, with just the files that loading once needed.
-        return Place(Path(error.snapshot_path), name)
+        folder, listed = Path(error.snapshot_path), listed_files(name, revision=options.get("revision"))
+        for pattern in () if options.get("allow_patterns") else _NEEDED:
+            if fnmatch.filter(listed, pattern) and not any(folder.glob(pattern)):
+                raise InputError(f"the hub cannot be reached, and {name!r} has no {pattern} in the cache.") from error
+        return Place(folder, name)
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"{name!r} is no folder, and could not be fetched from the hub ({reason}).") from error

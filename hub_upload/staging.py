@@ -1,6 +1,5 @@
 """A folder that appears whole or not at all."""
 
-import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,7 +7,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ..configs.errors import InputError
+from ..configs.errors import InputError, writing
+from ..configs.files import flush
+
+REPEAT = "the same command then starts again"
 
 
 def require_free(out: Path, overwrite: bool, kept: Iterable[Path] = ()) -> None:
@@ -50,7 +52,8 @@ def staged(out: Path, overwrite: bool) -> Iterator[Path]:
         require_free(out, overwrite)
         draft.mkdir()
         yield draft
-        _flush(draft)
+        with writing(out, REPEAT):
+            flush(*filter(Path.is_file, draft.rglob("*")))
         require_free(out, overwrite)
         if out.exists():
             out.rename(old)
@@ -59,11 +62,3 @@ def staged(out: Path, overwrite: bool) -> Iterator[Path]:
         clear()
         lock.release()
         shutil.rmtree(work, ignore_errors=True)
-
-
-def _flush(folder: Path) -> None:
-    """Some file systems report a full disk only now."""
-    for path in folder.rglob("*"):
-        if path.is_file():
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())

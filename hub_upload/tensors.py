@@ -2,7 +2,6 @@
 
 import json
 import math
-import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -11,27 +10,13 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from transformers.modeling_utils import str_to_torch_dtype
 
 from ..configs.errors import InputError
 from .documents import read_document, write_document
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-_LENGTH = struct.Struct("<Q")
-_DTYPES = {
-    "BOOL": torch.bool,
-    "U8": torch.uint8,
-    "I8": torch.int8,
-    "I16": torch.int16,
-    "I32": torch.int32,
-    "I64": torch.int64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-}
+_DTYPES = str_to_torch_dtype | {"F8_E8M0": torch.float8_e8m0fnu}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
@@ -74,29 +59,16 @@ def read_tensors(folder: Path) -> dict[str, Stored]:
 
 def _read_shard(path: Path) -> dict[str, Stored]:
     try:
-        with safe_open(path, "numpy"), path.open("rb") as file:  # The library checks the header against the file.
-            [length] = _LENGTH.unpack(file.read(_LENGTH.size))
-            header = json.loads(file.read(length))
+        file = safe_open(path, "pt", backend="pread")  # A mapped file's pages would all stay in the process's memory.
     except (SafetensorError, FileNotFoundError) as error:
         raise InputError(f"{path} is missing or damaged ({error}). Get a complete copy.") from None
-    header.pop("__metadata__", None)
     tensors = {}
-    for name, entry in header.items():
-        if entry["dtype"] not in _DTYPES:
-            raise InputError(f"{path}: `{name}` has the type {entry['dtype']}. Export the unquantized model instead.")
-        load = partial(_read, path, _LENGTH.size + length, entry)
-        tensors[name] = Stored(path.name, _DTYPES[entry["dtype"]], tuple(entry["shape"]), load)
+    for name in file.offset_keys():
+        entry = file.get_slice(name)
+        if (dtype := _DTYPES.get(entry.get_dtype())) is None:
+            raise InputError(f"{path}: `{name}` has the type {entry.get_dtype()}. Export the unquantized model.")
+        tensors[name] = Stored(path.name, dtype, tuple(entry.get_shape()), partial(file.get_tensor, name))
     return tensors
-
-
-def _read(path: Path, origin: int, entry: dict[str, Any]) -> torch.Tensor:
-    """Without mapping the file, whose pages would all stay in the process's memory."""
-    tensor = torch.empty(entry["shape"], dtype=_DTYPES[entry["dtype"]])
-    with path.open("rb") as file:
-        file.seek(origin + entry["data_offsets"][0])
-        if file.readinto(_bytes(tensor)) != tensor.nbytes:
-            raise OSError(f"{path} changed while it was being read.")
-    return tensor
 
 
 def write_tensors(tensors: Mapping[str, Stored], folder: Path, progress: Callable[[str], object]) -> None:
@@ -105,12 +77,12 @@ def write_tensors(tensors: Mapping[str, Stored], folder: Path, progress: Callabl
     # Wider types come first, which keeps every tensor aligned.
     for name in sorted(tensors, key=lambda name: (tensors[name].shard, -tensors[name].dtype.itemsize, name)):
         shards.setdefault(tensors[name].shard, {})[name] = tensors[name]
-    for shard, own in shards.items():
+    for shard, shard_tensors in shards.items():
         progress(f"Writing {shard}")
         with (folder / shard).open("wb") as file:
-            file.write(_header(own))
-            for tensor in own.values():
-                file.write(_bytes(tensor.rounded().contiguous()))
+            file.write(_header(shard_tensors))
+            for tensor in shard_tensors.values():
+                file.write(tensor.rounded().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     if list(shards) != [SINGLE]:
         places = {name: tensors[name].shard for name in sorted(tensors)}
         write_document(folder / INDEX, {"metadata": {"total_size": total_size(tensors)}, "weight_map": places})
@@ -129,8 +101,4 @@ def _header(tensors: Mapping[str, Stored]) -> bytes:
         start = end
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    return _LENGTH.pack(len(text)) + text
-
-
-def _bytes(tensor: torch.Tensor) -> Any:
-    return tensor.reshape(-1).view(torch.uint8).numpy()
+    return len(text).to_bytes(8, "little") + text

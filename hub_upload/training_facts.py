@@ -5,18 +5,15 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import torch
+from huggingface_hub import EvalResult
+from huggingface_hub.repocard_data import model_index_to_eval_results
 
 from .documents import read_document
-from .source import ADAPTER_CONFIG, STATE, Source
+from .flatten import PACKAGE
+from .source import ADAPTER_CONFIG, STATE, Source, has_tag
 
-_ADAPTER = {
-    "r": "rank",
-    "lora_alpha": "alpha",
-    "lora_dropout": "dropout",
-    "use_rslora": "rsLoRA",
-    "use_dora": "DoRA",
-    "modules_to_save": "trained in full",
-}
+_ADAPTER = {"r": "rank", "lora_alpha": "alpha", "lora_dropout": "dropout"}
+_ADAPTER |= {"use_rslora": "rsLoRA", "use_dora": "DoRA", "modules_to_save": "trained in full"}
 # Only these are published: the others include paths, and the hub token.
 _TRAINER = {
     "learning_rate": "learning_rate",
@@ -33,22 +30,27 @@ _TIMINGS = ("runtime", "per_second", "preparation_time")
 
 
 def training_settings(source: Source) -> dict[str, Any]:
-    folder, record = source.own.folder, source.record
+    folder, record = source.place.folder, source.record
     facts = _trainer_arguments(folder / "training_args.bin")
     adapter = read_document(folder / ADAPTER_CONFIG)
     facts |= {label: adapter[key] for key, label in _ADAPTER.items() if adapter.get(key)}
+    way = "LoRA, merged" if source.is_adapter else "full fine-tuning"
     if source.is_adapter or record:
-        facts = {"method": "LoRA, merged" if source.is_adapter else "full fine-tuning"} | facts
+        facts = {"method": way} | facts
     settings = record.get("settings", {})
     facts |= {key: value for key, value in settings.items() if key not in _NOT_SETTINGS and (value or key == "seed")}
+    if method := settings.get("method"):
+        facts["method"] = f"{method.upper()}, {way}"
+    if rewards := settings.get("rewards"):
+        facts["rewards"] = [PureWindowsPath(name).name for name in rewards]
     # A file's name tells readers something, and its folder does not.
     facts |= {key: PureWindowsPath(record[key]["path"]).name for key in ("data", "eval_data") if record.get(key)}
-    facts |= {f"{kind}_rows": count for kind, count in record.get("rows", {}).items() if count}
+    facts |= {f"{kind}_examples": count for kind, count in record.get("rows", {}).items() if count}
     return facts | {key: record[key] for key in ("trainable_parameters", "versions") if key in record}
 
 
 def training_results(source: Source) -> dict[str, Any]:
-    state = read_document(source.own.folder / STATE)
+    state = read_document(source.place.folder / STATE)
     if not state:  # A checkpoint has its own, and the record's are those of the finished run.
         return {key: value for key, value in (source.record.get("results") or {}).items() if value is not None}
     results = {"steps": state.get("global_step"), "epochs": state.get("epoch")}
@@ -59,6 +61,20 @@ def training_results(source: Source) -> dict[str, Any]:
             if key in ("loss", "train_loss") or (key.startswith("eval_") and not key.endswith(_TIMINGS)):
                 results["mean_loss" if key == "train_loss" else key] = value
     return {key: value for key, value in results.items() if value is not None}
+
+
+def eval_results(source: Source) -> list[EvalResult]:
+    """The scores of `polyvlm train --metric`, for the card's `model-index`. An export's export keeps them."""
+    if has_tag(card := source.place.card_data(), PACKAGE) and not source.record and not source.is_adapter:
+        return model_index_to_eval_results(card["model-index"])[1] if card.get("model-index") else []
+    results, metrics = training_results(source), source.record.get("settings", {}).get("metrics") or ()
+    if not (names := [name for name in metrics if f"eval_{name}" in results]):
+        return []
+    data = PureWindowsPath((source.record["eval_data"] or source.record["data"])["path"]).name
+    return [
+        EvalResult("image-text-to-text", "custom", data, name, results[f"eval_{name}"], dataset_split="validation")
+        for name in names
+    ]
 
 
 class _Inert:

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from ..configs.base import MultimodalConfig
 from ..configs.errors import InputError
-from ..modeling.names import Slot, find_slots
-from ..modeling.quantization_fp8 import method_of
+from ..loading.load import parse_config
+from ..modeling.layers.names import Slot, find_slots
+from ..modeling.quantization.fp8 import method_of
 from .dequantize import dequantize
 from .documents import read_document
 from .lora import Adapter, Change
@@ -34,7 +35,7 @@ class Weights:
         self.tensors = read_tensors(source.weights)
         self.dequantized = bool(self.quantization) and (source.is_adapter or dtype is not None)
         if self.dequantized:
-            self.tensors = dequantize(self.tensors, self.config.dtype or torch.bfloat16)
+            self.tensors = dequantize(self.tensors, self.config)
             del self.config.quantization_config
         self.slots = find_slots(self.model, self.tensors)
         self._require_whole(source.weights)
@@ -50,7 +51,7 @@ class Weights:
         if dtype is not None:
             self._cast(dtype)
         if source.is_adapter:
-            self._merge(Adapter(source.own.folder, self.model))
+            self._merge(Adapter(source.place.folder, self.model))
 
     @property
     def quantization(self) -> str | None:
@@ -71,21 +72,21 @@ class Weights:
         if not self.quantization and (missing := sorted(self.model.state_dict().keys() - present)):
             raise InputError(f"{folder} lacks {len(missing)} weights, such as `{missing[0]}`. Get a complete copy.")
 
-    def _complete(self, folder: Path, config: Any) -> None:
+    def _complete(self, folder: Path, config: PreTrainedConfig) -> None:
         """Take the base's shards, and its tensors for the parts that were not loaded in training."""
         base = read_tensors(folder)
         if getattr(config, "quantization_config", None) and not self.quantization:
-            base = dequantize(base, config.dtype or torch.bfloat16)
+            base = dequantize(base, config)
         slots = find_slots(self.model, base)
         last = max(tensor.shard for tensor in base.values())
-        own = {name: replace(t, shard=base[name].shard if name in base else last) for name, t in self.tensors.items()}
+        trained = {key: replace(t, shard=base[key].shard if key in base else last) for key, t in self.tensors.items()}
         modules = {name.rpartition(".weight")[0] for name in slots} - {""}  # Their scales are not to come along.
         skipped = {
             name: tensor
             for name, tensor in base.items()
             if name not in slots and not {name.rpartition(".")[0], name.rpartition(".weight.")[0]} & modules
         }
-        self.tensors = skipped | own
+        self.tensors = skipped | trained
         heads = [name for name, slot in slots.items() if slot.name == self._head]
         if heads and self._stored_name(self._head) is None:
             self._store_head(heads[0])
@@ -119,6 +120,7 @@ class Weights:
             if change := adapter.changes.get(slot.name):
                 tensor = self.tensors[stored]
                 shape = tensor.shape if change.whole is None else tuple(slot.cut(change.whole).shape)
+                shape = (change.length(shape[0]), *shape[1:]) if change.rows else shape
                 self.tensors[stored] = replace(tensor, shape=shape, load=partial(_merged, stored, tensor, change, slot))
 
         head, embeddings = (self.tensors.get(self._stored_name(name) or "") for name in (self._head, self._embeddings))
@@ -147,10 +149,5 @@ def _merged(stored: str, tensor: Stored, change: Change, slot: Slot) -> torch.Te
     return merged
 
 
-def _read_config(folder: Path) -> Any:
-    content = read_document(folder / CONFIG)
-    kind = content.get("model_type")
-    config = CONFIG_MAPPING[kind].from_dict(content) if kind in CONFIG_MAPPING else None
-    if not isinstance(config, MultimodalConfig):
-        raise InputError(f"{folder} holds a model of type {kind} that is none of polyvlm's multimodal families.")
-    return config
+def _read_config(folder: Path) -> MultimodalConfig:
+    return parse_config(read_document(folder / CONFIG), str(folder))

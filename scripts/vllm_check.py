@@ -21,7 +21,7 @@ from PIL import Image
 from transformers import AutoModelForCausalLM, AutoProcessor
 
 import polyvlm
-from polyvlm.training.lora import PARTS
+from polyvlm.configs.defaults import PARTS
 
 TOKENS = 16
 ENVIRONMENT = {
@@ -33,7 +33,7 @@ ENVIRONMENT = {
 
 
 def conversations(folder: Path, text_only: bool) -> list[list[dict[str, Any]]]:
-    """Three questions: one alone, one about a wide picture and one about a tall one."""
+    """Three questions: one alone, one about a wide image and one about a tall one."""
     random = np.random.default_rng(0)
     contents = [[{"type": "text", "text": text}] for text in ("Hello!", "What is this?", "Describe it.")]
     for content, size in zip(contents[1:], [] if text_only else [(130, 90), (70, 160)], strict=False):

@@ -6,10 +6,10 @@ import pytest
 import torch
 import transformers
 
-import polyvlm  # noqa: F401 (registers the families)
+from polyvlm.modeling.compiled.build import Unavailable, kernel
 
 from .helpers import ROOT, Checkpoint
-from .tiny import TINY_MODELS
+from .tiny import NAMES, TINY_MODELS
 
 transformers.logging.disable_progress_bar()
 if os.environ.get("PYTEST_XDIST_WORKER"):
@@ -26,6 +26,14 @@ def shared():
 
 
 @pytest.fixture(scope="session")
+def needs_compiler():
+    try:
+        kernel()
+    except Unavailable as reason:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(reason))
+
+
+@pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
     """A function from a tiny model's name to its checkpoint, which is built once."""
 
@@ -36,9 +44,9 @@ def checkpoints(tmp_path_factory):
     return checkpoint
 
 
-@pytest.fixture(params=TINY_MODELS)
+@pytest.fixture(params=[pytest.param(name, marks=() if name in NAMES else pytest.mark.slow) for name in TINY_MODELS])
 def tiny(request, checkpoints):
-    """Each family's tiny checkpoint in turn."""
+    """Each family's tiny checkpoint in turn. Versions that add no module of their own are slow."""
     return checkpoints(request.param)
 
 

@@ -13,8 +13,10 @@ import numpy as np
 import torch
 from PIL import Image
 from safetensors.torch import load_file
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoProcessor
+from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
+
+from polyvlm.loading.load import load_processor, parse_config
 
 from .tiny.base import Tiny, randomize
 
@@ -45,7 +47,7 @@ class Checkpoint:
 
     @cached_property
     def processor(self):
-        return AutoProcessor.from_pretrained(self.folder)
+        return load_processor(str(self.folder))
 
     @property
     def modalities(self):
@@ -55,7 +57,7 @@ class Checkpoint:
         return encode(self.processor, conversation, **kwargs)
 
     def conversations(self):
-        """An image row, a video row and an image row, then rows with every other mix that the family takes."""
+        """One about an image, a video and an image, then every other mix that the family takes."""
         moving = video if "video" in self.modalities else lambda frames, seed: image(30 * frames, 50, seed)
         return [
             [user(image(90, 60, 1), "What is this?")],
@@ -67,12 +69,12 @@ class Checkpoint:
             *([user(*content)] for content in self.spec.extra_contents()),
         ]
 
-    def training_rows(self):
+    def training_examples(self):
         return [{"messages": [*messages, reply("Yes" + "!" * n)]} for n, messages in enumerate(self.conversations())]
 
 
 def model_from_config(config):
-    return AutoModelForCausalLM.from_config(CONFIG_MAPPING[config["model_type"]].from_dict(config))
+    return AutoModelForCausalLM.from_config(parse_config(config, "tiny"))
 
 
 def official_shapes(config):
@@ -91,6 +93,10 @@ def pattern(name):
 
 def read_json(path):
     return json.loads(Path(path).read_text(encoding="utf-8"))
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
 
 
 def tensors_in(folder):
@@ -117,17 +123,17 @@ def count_calls(module):
     return calls
 
 
-def picture(width, height, seed=0):
+def pil_image(width, height, seed=0):
     colours = np.random.default_rng(seed).integers(0, 256, (5, 6, 3), dtype=np.uint8)
     return Image.fromarray(colours).resize((width, height), Image.Resampling.BILINEAR)
 
 
 def image(width, height, seed=0):
-    return {"type": "image", "image": picture(width, height, seed)}
+    return {"type": "image", "image": pil_image(width, height, seed)}
 
 
 def video(frames, seed=0):
-    return {"type": "video", "video": [picture(48, 36, 100 * seed + index) for index in range(frames)]}
+    return {"type": "video", "video": [pil_image(48, 36, 100 * seed + index) for index in range(frames)]}
 
 
 def user(*parts):

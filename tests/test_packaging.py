@@ -2,18 +2,24 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
+import sklearn
 from huggingface_hub import ModelCard
 from PIL import Image
 
+from polyvlm.configs.defaults import DEFAULT_MODEL
+from polyvlm.training.demo import QUESTION, load_digits, write_dataset
+
 from .helpers import ROOT
 
-SUBPACKAGES = ("cli", "configs", "hub_upload", "modeling", "processors", "training")
+SUBPACKAGES = "cli configs data evaluation hub_upload inference loading modeling processors training"
 
 
 def run(*command, cwd, **environment):
@@ -26,7 +32,7 @@ def run(*command, cwd, **environment):
 def source(tmp_path_factory):
     """A copy of the sources, so that building leaves nothing in the checkout."""
     folder = tmp_path_factory.mktemp("source")
-    for name in ("api", *SUBPACKAGES):
+    for name in ("api", *SUBPACKAGES.split()):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
@@ -43,14 +49,18 @@ def wheel(source, tmp_path_factory):
 def test_the_wheel_holds_every_source_file(wheel):
     expected = {f"polyvlm/{path.name}" for path in (ROOT / "api").iterdir() if path.is_file()}
     expected |= {
-        f"polyvlm/{path.relative_to(ROOT).as_posix()}" for name in SUBPACKAGES for path in (ROOT / name).rglob("*.py")
+        f"polyvlm/{path.relative_to(ROOT).as_posix()}"
+        for name in SUBPACKAGES.split()
+        for path in (ROOT / name).rglob("*.py")
     }
+    others = ("evaluation/report.html.jinja", "modeling/compiled/step.cpp", "modeling/compiled/matmul.h")
+    expected |= {f"polyvlm/{name}" for name in others}
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
 
 
 @pytest.mark.demo
-@pytest.mark.parametrize(("origin", "steps"), [("wheel", 100), ("git", 2)])
-def test_the_demo_runs_from_an_installed_copy(origin, steps, source, wheel, tmp_path):
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_readmes_command_and_the_demo_run_from_an_installed_copy(origin, source, wheel, tmp_path):
     requirement = wheel
     if origin == "git":
         identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
@@ -65,26 +75,29 @@ def test_the_demo_runs_from_an_installed_copy(origin, steps, source, wheel, tmp_
     )
 
     command = site / "bin/polyvlm"
-    digits = 100 if steps > 2 else 4
-    output = run(command, "demo", "--out", "out", "--steps", str(steps), "--test-digits", str(digits), **installed)
-    before, after = map(float, re.findall(r"Accuracy \w+ training: ([\d.]+)%", output))
-    assert "logits match" in output
+    if origin == "git":
+        readme = (ROOT / "README.md").read_text().replace("\\\n", "")
+        [question] = re.findall(r"polyvlm chat +(\S*/sklearn/.*)", readme)
+        file, *options = shlex.split(question)
+        photo = Path(sklearn.__file__).parent / file.partition("/sklearn/")[2]
+        assert "orange" in run(command, "chat", photo, *options, **installed).lower()
+        return
+
+    demo = [command, "demo", "--out", "out", "--steps", "24", "--test-digits", "48"]
+    with subprocess.Popen(
+        demo, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, stdout=subprocess.PIPE
+    ) as first:
+        next(line for line in first.stdout if line.startswith(b"step  7/24"))
+        first.kill()
+    output = run(*demo, **installed)
+    before, after = map(int, re.findall(r"Accuracy \w+ training: [\d.]+% \((\d+) of 48", output))
+    assert before <= 10 < 20 <= after  # Guessing gives 5.
+    assert ("Resuming from" in output, "logits match" in output) == (True, True)
     card = ModelCard.load(tmp_path / "out/README.md")
-    assert len(card.data.base_model) == 2
-    assert f"eval accuracy: `{after / 100:.4g}`" in card.text
+    assert (card.data.base_model, card.data.license) == (DEFAULT_MODEL, "apache-2.0")
+    assert f"eval accuracy: `{after / 48:.4g}`" in card.text
     assert Image.open(tmp_path / "out/samples.png").width > 500
-    answer = run(
-        command,
-        "chat",
-        "out",
-        "out/digit.png",
-        "--prompt",
-        "Which digit is this?",
-        "--max-new-tokens",
-        "4",
-        **installed,
-    )
-    assert answer.strip()
-    if steps > 2:
-        assert before <= 15 < 30 <= after  # Guessing gives 10%.
-        assert re.fullmatch(r"\d\n", answer)
+    assert not list((tmp_path / "out").glob(".*"))
+    assert re.fullmatch(r"\d\n", run(command, "chat", "out", "out/digit.png", "--prompt", QUESTION, **installed))
+    data = write_dataset(load_digits("test")[:48], tmp_path / "test")
+    assert run(sys.executable, ROOT / "benchmarks/plain_accuracy.py", "out", data, cwd=tmp_path) == f"{after} of 48\n"

@@ -3,9 +3,10 @@
 import pytest
 import torch
 from PIL import Image, ImageDraw
-from transformers import AutoModelForCausalLM, AutoProcessor
+from transformers import AutoModelForCausalLM
 
 from polyvlm import Chat
+from polyvlm.loading.load import load_processor
 
 from .tiny import TINY_MODELS
 
@@ -22,7 +23,7 @@ def test_released_checkpoint_answers(hub_id):
     options = {"dtype": torch.bfloat16, "device_map": "auto", "output_loading_info": True}
     model, report = AutoModelForCausalLM.from_pretrained(hub_id, **options)
     assert not any(report.values())
-    processor = AutoProcessor.from_pretrained(hub_id)
+    processor = load_processor(hub_id)
 
     parts = {"red": {"type": "image", "image": disc("red")}, "blue": {"type": "image", "image": disc("blue")}}
     if "video" in model.config.supported_modalities:

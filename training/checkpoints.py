@@ -1,12 +1,13 @@
 """Telling a whole checkpoint from one that a kill cut short, and taking the model out of it."""
 
 import json
-import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
+
+from ..configs.errors import writing
+from ..configs.files import flush
+from ..loading.writing import RESUMES, replacing, write_json
 
 CONFIGS = ("config.json", "adapter_config.json")  # A folder loads as a model once it has one of these.
 # Written last, with the size of every other file.
@@ -26,8 +27,8 @@ def list_checkpoints(folder: Path) -> dict[int, Path]:
 def seal(checkpoint: Path) -> None:
     """Mark `checkpoint` as whole, once its files are on the disk."""
     files = [path for path in checkpoint.rglob("*") if path.is_file() and path.name != _SEAL]
-    for path in files:
-        _flush(path)
+    with writing(checkpoint, RESUMES):
+        flush(*files)
     sizes = {path.relative_to(checkpoint).as_posix(): path.stat().st_size for path in files}
     write_json(checkpoint / _SEAL, {"checkpoint": checkpoint.name, "sizes": sizes})
 
@@ -49,22 +50,3 @@ def copy_model(checkpoint: Path, folder: Path) -> None:
             (folder / file).parent.mkdir(exist_ok=True)
             with replacing(folder / file) as draft:
                 shutil.copyfile(checkpoint / file, draft)
-
-
-def write_json(path: Path, content: object) -> None:
-    with replacing(path) as draft:
-        draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which then takes the place of `path` at once."""
-    draft = path.with_name(f".{path.name}.draft")
-    yield draft
-    _flush(draft)
-    draft.replace(path)
-
-
-def _flush(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())

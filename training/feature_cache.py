@@ -1,17 +1,18 @@
-"""Running frozen encoders once per item in a run, and not once per epoch."""
+"""Running frozen encoders once per item in a run, and not once per epoch or per reply."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers import BatchFeature
 
-from ..modeling.adapters import unwrap
-from ..modeling.backbone import MAIN_INPUTS
-from ..modeling.spans import Features, encoder_outputs_of, features_of
-from ..processors.rows import Row
+from ..modeling.core.adapters import unwrap
+from ..modeling.core.backbone import MAIN_INPUTS, MultimodalModel
+from ..modeling.core.causal_lm import MultimodalForCausalLM
+from ..modeling.core.spans import Features, encoder_outputs_of, features_of
+from ..processors.core.sequences import TokenSequence
 from .collator import ChatCollator
 
 
@@ -31,50 +32,67 @@ class FrozenItem:
         return cls(tensors, digest.digest())
 
 
+def take_frozen(sequences: Iterable[TokenSequence], frozen: Collection[str]) -> list[FrozenItem]:
+    """Remove the pixels and the audio features of the modalities `frozen` from `sequences`, and return them."""
+    taken = {MAIN_INPUTS[modality] for modality in frozen}
+    left = set(MAIN_INPUTS.values()) - taken
+    items = []
+    for item in (item for sequence in sequences for item in sequence.items if not item.modalities.isdisjoint(frozen)):
+        items.append(FrozenItem.of({name: value for name, value in item.tensors.items() if name not in left}))
+        item.tensors = {name: value for name, value in item.tensors.items() if name not in taken}
+    return items
+
+
 class ItemCollator(ChatCollator):
     """Hands the media of the modalities `frozen` to a `FeatureCache`, item by item, in place of the joined pixels."""
 
     frozen: frozenset[str] = frozenset()
 
     def __call__(self, rows: Sequence[Any]) -> BatchFeature:
-        encoded = [self._encode(row) for row in rows]
-        taken = {MAIN_INPUTS[modality] for modality in self.frozen}
-        left = set(MAIN_INPUTS.values()) - taken
-        items = []
-        for item in (item for row in encoded for item in row.items if item.modalities & self.frozen):
-            items.append(FrozenItem.of({name: value for name, value in item.tensors.items() if name not in left}))
-            item.tensors = {name: value for name, value in item.tensors.items() if name not in taken}
+        encoded = [self.encode(example).truncated(self.max_length) for example in rows]
+        items = take_frozen(encoded, self.frozen)
         batch = super().__call__(encoded)  # type: ignore[arg-type]
         if items:
             batch["frozen_items"] = items
         return batch
 
-    def _encode(self, row: Any) -> Row:
-        return row if isinstance(row, Row) else super()._encode(row)
+    def encode(self, example: Any) -> TokenSequence:
+        return example if isinstance(example, TokenSequence) else super().encode(example)
 
 
 class FeatureCache:
-    """Turns the `frozen_items` of each call of `model` into features, and keeps up to `budget` bytes of those.
+    """Gives the features of `FrozenItem`s, and keeps up to `budget` bytes of those.
 
     An item is encoded alone and in evaluation mode, so a hit and a miss give the same result and draw no random
     numbers. A full cache keeps what it has: as epochs cycle, one that evicts would lose each entry before its next use.
+    With a `reference` model, a modality counts as frozen only if both give it the same features.
     """
 
-    def __init__(self, model: Any, budget: int) -> None:
-        backbone = unwrap(model).base_model
-        self.modalities = frozenset(name for name in backbone.config.loaded_modalities if _is_frozen(backbone, name))
+    def __init__(self, model: MultimodalForCausalLM, budget: int, reference: torch.nn.Module | None = None) -> None:
+        self.backbone = backbone = unwrap(model).base_model
+        other = None if reference is None else unwrap(reference).base_model
+        self.modalities = frozenset(name for name in backbone.config.loaded_modalities if self._is_frozen(name, other))
         self.budget, self.size = budget, 0
         self._entries: dict[bytes, Features] = {}
-        backbone.register_forward_pre_hook(self._supply, with_kwargs=True)  # There the run's autocast is in force.
 
-    def _supply(self, backbone: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        items = kwargs.pop("frozen_items", ())
-        outputs = encoder_outputs_of(self._entries.get(item.key) or self._encode(backbone, item) for item in items)
+    def attach(self) -> "FeatureCache":
+        """Turn the `frozen_items` of each call of the model into features. There the run's autocast is in force."""
+        self.backbone.register_forward_pre_hook(self._supply, with_kwargs=True)
+        return self
+
+    def features(self, items: Sequence[FrozenItem]) -> list[Features]:
+        """Those of each of `items`. Equal ones are encoded once, also when the cache is full."""
+        distinct = {item.key: item for item in items}
+        found = {key: self._entries.get(key) or self._encode(item) for key, item in distinct.items()}
+        return [found[item.key] for item in items]
+
+    def _supply(self, backbone: MultimodalModel, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        outputs = encoder_outputs_of(self.features(kwargs.pop("frozen_items", ())))
         return args, (kwargs | {"mm_encoder_outputs": outputs} if outputs else kwargs)
 
     @torch.no_grad()
-    def _encode(self, backbone: Any, item: FrozenItem) -> Features:
-        training = backbone.training
+    def _encode(self, item: FrozenItem) -> Features:
+        backbone, training = self.backbone, self.backbone.training
         try:
             media = {name: tensor.to(backbone.device) for name, tensor in item.tensors.items()}
             features = features_of(backbone.eval().encode_media(media))
@@ -87,10 +105,15 @@ class FeatureCache:
             self.size += size
         return features
 
-
-def _is_frozen(backbone: Any, modality: str) -> bool:
-    """Whether nothing is trained outside the decoder and the towers of other modalities."""
-    towers = {backbone.get_encoder(name) for name in backbone.config.loaded_modalities}
-    others = (backbone.get_decoder(), *(towers - {backbone.get_encoder(modality)}))
-    apart = {weight for module in others for weight in module.parameters()}
-    return all(weight in apart for weight in backbone.parameters() if weight.requires_grad)
+    def _is_frozen(self, modality: str, reference: torch.nn.Module | None) -> bool:
+        """Whether nothing is trained outside the decoder and the towers of other modalities."""
+        backbone = self.backbone
+        towers = {backbone.get_encoder(name) for name in backbone.config.loaded_modalities}
+        others = (backbone.get_decoder(), *(towers - {backbone.get_encoder(modality)}))
+        elsewhere = {weight for module in others for weight in module.parameters()}
+        own = {name: weight for name, weight in backbone.named_parameters() if weight not in elsewhere}
+        copies = own if reference is None else dict(reference.named_parameters())
+        return not any(weight.requires_grad for weight in own.values()) and all(
+            name in copies and (copies[name] is weight or copies[name].to(weight.device).equal(weight))
+            for name, weight in own.items()
+        )

@@ -5,22 +5,33 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from ..configs.defaults import PARTS
 from ..configs.errors import InputError
-from ..modeling.adapters import unwrap
-from ..modeling.backbone import MultimodalModel
-from ..modeling.causal_lm import MultimodalForCausalLM
+from ..modeling.core.adapters import unwrap
+from ..modeling.core.backbone import MultimodalModel
+from ..modeling.core.causal_lm import MultimodalForCausalLM
 
 if TYPE_CHECKING:
     from peft import LoraConfig
 
-PARTS = ("language", "experts", "connector", "vision", "audio")
+RANK = 16
 
 
-def lora_config(model: Any, parts: str | Sequence[str] = ("language",), **kwargs: Any) -> "LoraConfig":
-    """A `peft.LoraConfig` for every linear layer of the model's `parts`. The head is never among them.
+def lora_config(
+    model: MultimodalForCausalLM, parts: str | Sequence[str] = ("language",), **kwargs: Any
+) -> "LoraConfig":
+    """Target every linear layer of some of a model's parts. The head is never among them.
 
-    Parts: `language`, `experts`, `connector`, `vision`, `audio`. `kwargs` go to `LoraConfig`; the defaults are
-    rank 16 and `lora_alpha` twice the rank.
+    Args:
+        model: The model to adapt.
+        parts: Any of "language", "experts", "connector", "vision" and "audio".
+        **kwargs: Keywords of `peft.LoraConfig`. `r` defaults to 16 and `lora_alpha` to twice `r`.
+
+    Returns:
+        The `peft.LoraConfig`.
+
+    Example:
+        >>> model = peft.get_peft_model(model, polyvlm.lora_config(model, ["language", "connector"], r=8))
     """
     from peft import LoraConfig
 
@@ -35,10 +46,10 @@ def lora_config(model: Any, parts: str | Sequence[str] = ("language",), **kwargs
         present = ", ".join(part for part in PARTS if layers[part])
         raise InputError(f"`parts` is {parts}, but this model has the parts: {present}. Choose at least one of those.")
 
-    chosen = {layer for part in parts for layer in layers[part]}
+    targets = {layer for part in parts for layer in layers[part]}
     modules, fused = [], []
     for name, module in model.named_modules():
-        if module not in chosen or ".lora_" in name:
+        if module not in targets or ".lora_" in name:
             continue
         # In a model that already has adapters, the adapted module lies under `base_layer`.
         if isinstance(module, nn.Linear):
@@ -48,5 +59,5 @@ def lora_config(model: Any, parts: str | Sequence[str] = ("language",), **kwargs
             weights = (pair for path, owner in owners for pair in owner.named_parameters(path, recurse=False))
             fused += [key.replace(".base_layer", "") for key, weight in weights if weight.ndim == 3]
     task = "CAUSAL_LM" if isinstance(model, MultimodalForCausalLM) else None
-    defaults = {"r": 16, "lora_alpha": 2 * kwargs.get("r", 16), "task_type": task}
+    defaults = {"r": RANK, "lora_alpha": 2 * kwargs.get("r", RANK), "task_type": task}
     return LoraConfig(target_modules=modules, target_parameters=fused or None, **defaults | kwargs)

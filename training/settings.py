@@ -1,46 +1,159 @@
-"""What a run of `polyvlm train` is asked to do."""
+"""What a run of `polyvlm train` is asked to do, and the defaults for the rest."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+import os
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
+import torch
+
+from ..configs.defaults import PARTS, TRAINING_BATCH_SIZE, Precision
 from ..configs.errors import InputError
+from ..evaluation.metrics import parse_metrics
+from ..loading.devices import default_dtype
+from ..loading.load import absolute, base_of, load_config
+from .lora import RANK
+from .rewards import parse_rewards
+
+# These were chosen on SmolVLM with `benchmarks/training_defaults.py`.
+LEARNING_RATE, EPOCHS, DEFAULT_PARTS = 1e-3, 3, ("language",)
+# That rate is too high for a tower, and is not carried over to a decoder that is wider than this.
+NARROW_DECODER = 1024
+CUSTOMARY_LEARNING_RATE, FULL_LEARNING_RATE = 2e-4, 1e-5
+# DPO and GRPO take a tenth of those rates. With `--full` that is TRL's default, as are these.
+TRL_RATE_SHARE, DPO_BETA, NUM_GENERATIONS, TEMPERATURE = 0.1, 0.1, 8, 1.0
+SAMPLED_TOKENS = 256
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Everything besides the data that decides the weights. A run resumes only with the same settings."""
+    """Everything besides the data that decides the weights. A run resumes only with the same settings.
+
+    `training.json` stores these fields. `completed` fills in those that are None for a default.
+    """
 
     model: str  # A hub id or an absolute path.
-    full: bool
-    parts: list[str] | None  # None is every weight with `full`, and otherwise the adapter that `model` is.
-    rank: int | None
-    alpha: int | None
-    dropout: float | None
-    quantize: str | None
-    dtype: str
-    epochs: float | None
-    max_steps: int | None
-    batch_size: int
-    accumulate: int
-    processes: int
-    learning_rate: float
-    schedule: str
-    warmup: float
-    weight_decay: float
-    max_grad_norm: float
-    max_length: int | None
-    packing: bool
-    processor_kwargs: dict[str, Any]
-    eval_split: float
-    save_steps: int | None
-    seed: int
+    full: bool = False
+    parts: list[str] | None = None  # None is every weight with `full`, and otherwise the adapter that `model` is.
+    rank: int | None = None
+    alpha: int | None = None
+    dropout: float | None = None
+    quantize: str | None = None
+    dtype: str = Precision.auto
+    epochs: float | None = None
+    max_steps: int | None = None
+    batch_size: int = TRAINING_BATCH_SIZE
+    accumulate: int = 4
+    processes: int = 1
+    learning_rate: float | None = None
+    schedule: str = "cosine"
+    warmup: float = 0.03
+    weight_decay: float = 0
+    max_grad_norm: float = 1
+    max_length: int | None = None
+    packing: bool = False
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    columns: list[str] | None = None
+    prompt: str | None = None
+    eval_split: float = 0
+    metrics: list[str] | None = None
+    max_new_tokens: int | None = None
+    save_steps: int | None = None
+    seed: int = 0
+    method: str | None = None  # "dpo" or "grpo". None is supervised fine-tuning.
+    beta: float | None = None
+    rewards: list[str] | None = None
+    num_generations: int | None = None
+    temperature: float | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if isinstance(value, float) and not math.isfinite(value):
                 raise InputError(f"--{name.replace('_', '-')} is {value}. Give a finite number.")
 
-    def total_steps(self, rows: int) -> int:
-        steps_per_epoch = math.ceil(rows / (self.batch_size * self.accumulate * self.processes))
+    def completed(self) -> Self:
+        """These settings with every default filled in. Settings that contradict each other are refused."""
+        settings = replace(self, parts=self.parts and _parse_parts(self.parts))
+        if self.full:
+            self._refuse(("rank", "alpha", "dropout", "quantize"), "--full, which trains no adapter")
+        elif base_of(self.model):
+            self._refuse(("rank", "alpha", "dropout", "parts"), "an adapter as MODEL, which is trained as it is")
+        else:
+            rank, parts = self.rank or RANK, settings.parts or list(DEFAULT_PARTS)
+            settings = replace(self, parts=parts, rank=rank, alpha=self.alpha or 2 * rank, dropout=self.dropout or 0.0)
+        if self.dropout and "experts" in (settings.parts or ()):
+            self._refuse(("dropout",), "the part `experts`, where PEFT has none")
+        if self.max_new_tokens and not self.metrics and self.method != "grpo":
+            raise InputError(
+                "--max-new-tokens is for the replies that --metric scores. Name a metric, or leave it out."
+            )
+        if self.learning_rate is None:
+            rate = settings._default_rate() * (TRL_RATE_SHARE if self.method else 1)
+            settings = replace(settings, learning_rate=float(f"{rate:.3g}"))
+        return replace(
+            settings._with_method_defaults(),
+            model=absolute(self.model),
+            metrics=self.metrics and parse_metrics(self.metrics),
+            dtype=_training_dtype(self.dtype),
+            epochs=None if self.max_steps else self.epochs or EPOCHS,
+            processes=int(os.environ.get("WORLD_SIZE", 1)),
+        )
+
+    def total_steps(self, examples: int) -> int:
+        steps_per_epoch = math.ceil(examples / (self.batch_size * self.accumulate * self.processes))
         return self.max_steps or math.ceil((self.epochs or 1) * steps_per_epoch)
+
+    def _with_method_defaults(self) -> Self:
+        conflict = f"--method {self.method or 'sft'}"
+        if self.method != "grpo":
+            self._refuse(("rewards", "num_generations", "temperature"), conflict)
+        if self.method is None:
+            self._refuse(("beta",), conflict)
+            return self
+        if self.packing or self.dropout:
+            self._refuse(("packing" if self.packing else "dropout",), conflict)
+        if self.method == "dpo":
+            if self.beta == 0:
+                raise InputError(f"--beta is 0, with which DPO learns nothing. Give a value such as {DPO_BETA}.")
+            return replace(self, beta=self.beta or DPO_BETA)
+        self._refuse(("max_length",), conflict)
+        if not self.rewards:
+            raise InputError("--method grpo needs a reward. Add `--reward exact`, or `--reward FILE.py:FUNCTION`.")
+        if self.beta and self.full and base_of(self.model):
+            raise InputError(
+                "--beta with --full needs a whole model as MODEL. Merge the adapter with `polyvlm export`."
+            )
+        return replace(
+            self,
+            beta=self.beta or 0.0,
+            rewards=parse_rewards(self.rewards),
+            num_generations=self.num_generations or NUM_GENERATIONS,
+            temperature=self.temperature or TEMPERATURE,
+            max_new_tokens=self.max_new_tokens or SAMPLED_TOKENS,
+        )
+
+    def _default_rate(self) -> float:
+        if self.full:
+            return FULL_LEARNING_RATE
+        is_narrow = load_config(self.model).get_text_config().hidden_size <= NARROW_DECODER
+        spares_towers = self.parts and {"vision", "audio"}.isdisjoint(self.parts)
+        return LEARNING_RATE if is_narrow and spares_towers else CUSTOMARY_LEARNING_RATE
+
+    def _refuse(self, names: tuple[str, ...], conflict: str) -> None:
+        for name in names:
+            if getattr(self, name) is not None:
+                flag = name.replace("_", "-").replace("rewards", "reward")
+                raise InputError(f"--{flag} does not go with {conflict}. Leave one of them out.")
+
+
+def _parse_parts(texts: list[str]) -> list[str]:
+    names = set(" ".join(texts).replace(",", " ").lower().split())
+    if not names or not names <= set(PARTS):
+        raise InputError(f"--parts is {','.join(texts)!r}. Choose among {', '.join(PARTS)}, with commas between.")
+    return [part for part in PARTS if part in names]
+
+
+def _training_dtype(dtype: str) -> str:
+    if dtype == Precision.float16 and not torch.cuda.is_available():
+        raise InputError("training in float16 needs a CUDA GPU. Use `--dtype bfloat16` or `float32`.")
+    return str(default_dtype(None, training=True)).removeprefix("torch.") if dtype == Precision.auto else dtype

@@ -4,25 +4,28 @@ from collections.abc import Collection
 from typing import Any
 
 from ..configs.errors import InputError
-from ..modeling.parts import part_of_each_weight
+from ..modeling.core.adapters import fit_vocabulary
+from ..modeling.core.causal_lm import MultimodalForCausalLM
+from ..modeling.layers.parts import part_of_each_weight
 from .lora import lora_config
 from .settings import Settings
 
-# The modalities whose rows give a part a gradient. Any row reaches the parts that are not here.
+# The modalities whose examples give a part a gradient. Any example reaches the parts that are not here.
 _REACHED_BY = {"vision": {"image", "video"}, "audio": {"audio"}, "connector": {"image", "video", "audio"}}
 
 
 def require_gradient(parts: Collection[str] | None, modalities: set[str]) -> None:
-    """Refuse a run that would learn nothing, because rows with these `modalities` pass through none of `parts`."""
+    """Refuse a run that would learn nothing, because examples with these `modalities` pass through none of `parts`."""
     if parts and all(part in _REACHED_BY and not _REACHED_BY[part] & modalities for part in parts):
-        raise InputError(f"no row has media that passes through the parts {list(parts)}. Choose other `--parts`.")
+        raise InputError(f"no example has media that passes through the parts {list(parts)}. Choose other `--parts`.")
 
 
 def make_trainable(model: Any, settings: Settings, adapter: str | None) -> Any:
     """`model` with gradients on what `settings` ask for. `adapter` is one to start from."""
-    from peft import PeftModel, get_peft_model
+    from peft import PeftConfig, PeftModel, get_peft_model, load_peft_weights
 
     if adapter is not None:
+        fit_vocabulary(model, load_peft_weights(adapter, device="cpu"), PeftConfig.from_pretrained(adapter).to_dict())
         model = PeftModel.from_pretrained(model, adapter, is_trainable=True)
         if not settings.full:
             model.active_peft_config.base_model_name_or_path = model.name_or_path
@@ -34,7 +37,7 @@ def make_trainable(model: Any, settings: Settings, adapter: str | None) -> Any:
     return get_peft_model(model, lora_config(model, settings.parts or (), **options))
 
 
-def _freeze_others(model: Any, parts: Collection[str]) -> Any:
+def _freeze_others(model: MultimodalForCausalLM, parts: Collection[str]) -> Any:
     part_of = part_of_each_weight(model, head="language")
     if not set(parts) <= (present := set(part_of.values())):
         raise InputError(f"`parts` is {list(parts)}, but this model has the parts: {', '.join(sorted(present))}.")

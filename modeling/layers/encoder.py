@@ -1,7 +1,8 @@
 """The transformer block of every encoder. It takes segments packed along one axis, and attends within each."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, groupby
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from itertools import groupby, pairwise
 from typing import Any
 
 import torch
@@ -10,46 +11,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.clip.modeling_clip import eager_attention_forward
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from ..heap import release_holes
-
-CHUNK_TOKENS = 16384  # A block works on about this many tokens at a time, which bounds its memory on long videos.
-_CPU_SHARE = 8  # A CPU takes this part of that, since it pays for each page of a larger block anew.
-
-
-def chunk_tokens(device: torch.device) -> int:
-    return CHUNK_TOKENS // _CPU_SHARE if device.type == "cpu" else CHUNK_TOKENS
-
-
-def chunks(lengths: Sequence[int], device: torch.device) -> Iterator[tuple[slice, list[int]]]:
-    """Runs of whole segments with at most `chunk_tokens` (or one segment): their place and their lengths."""
-    limit, start, size = chunk_tokens(device), 0, 0
-    run: list[int] = []
-    for length in lengths:
-        if run and size + length > limit:
-            yield slice(start, start + size), run
-            start, size, run = start + size, 0, []
-        size += length
-        run.append(length)
-    yield slice(start, start + size), run
-
-
-def concatenate(tensors: list[torch.Tensor]) -> torch.Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
-
-
-def _eager_attention(
-    module: nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: None,
-    scaling: float,
-    dropout: float,
-    is_causal: bool,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    weights = (query @ key.mT * scaling).softmax(-1, dtype=torch.float32).to(value.dtype)
-    return (nn.functional.dropout(weights, dropout) @ value).transpose(1, 2), weights
+from .chunks import chunks, concatenate
+from .packing import flash_lengths
 
 
 class PackedAttention(nn.Module):
@@ -70,16 +36,14 @@ class PackedAttention(nn.Module):
         key_lengths: Sequence[int],
     ) -> torch.Tensor:
         """(tokens, width) in and out. Neighbouring segments of one size run as a batch, so nothing is padded."""
-        attention = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, _eager_attention)
+        attention = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
         head_size = query.shape[-1] // self.heads
         dropout = self.dropout if self.training else 0.0
         options: dict[str, Any] = {"scaling": head_size**-0.5, "dropout": dropout, "is_causal": False}
         runs = [(len(list(run)), *sizes) for sizes, run in groupby(zip(query_lengths, key_lengths, strict=True))]
         if len(runs) > 1 and "flash" in (self.config._attn_implementation or ""):
             runs = [(1, len(query), len(key))]  # One call of the variable-length kernel.
-            for name, lengths in (("q", query_lengths), ("k", key_lengths)):
-                ends = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=query.device)
-                options |= {f"cu_seq_lens_{name}": ends, f"max_length_{name}": max(lengths)}
+            options |= flash_lengths(query_lengths, key_lengths, query.device)
         query_sizes, key_sizes = [n * length for n, length, _ in runs], [n * length for n, _, length in runs]
         outputs = []
         for (count, _, _), *tensors in zip(
@@ -88,17 +52,6 @@ class PackedAttention(nn.Module):
             heads = [tensor.reshape(count, -1, self.heads, head_size).transpose(1, 2) for tensor in tensors]
             outputs.append(attention(self, *heads, None, **options)[0].reshape(-1, query.shape[-1]))
         return concatenate(outputs)
-
-
-class RMSNorm(nn.Module):
-    """Normalises in float32, and applies the weight in the input's precision."""
-
-    def __init__(self, width: int, eps: float = 1e-6) -> None:
-        super().__init__()
-        self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
-
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self.weight * nn.functional.rms_norm(hidden.float(), hidden.shape[-1:], eps=self.eps).to(hidden.dtype)
 
 
 class SelfAttention(PackedAttention):
@@ -121,7 +74,7 @@ class SelfAttention(PackedAttention):
             self.q_proj = nn.Linear(width, width, qkv_bias)
             self.k_proj = nn.Linear(width, width, qkv_bias and key_bias)
             self.v_proj = nn.Linear(width, width, qkv_bias)
-        self.q_norm, self.k_norm = (RMSNorm(width) if qk_norm else nn.Identity() for _ in range(2))
+        self.q_norm, self.k_norm = (LlamaRMSNorm(width) if qk_norm else nn.Identity() for _ in range(2))
         self.out_proj = nn.Linear(width, width)
 
     def forward(self, hidden: torch.Tensor, lengths: Sequence[int], turns: torch.Tensor | None = None) -> torch.Tensor:
@@ -153,15 +106,10 @@ class GatedMlp(nn.Module):
         return self.down_proj(self.activation(self.gate_proj(hidden)) * self.up_proj(hidden))
 
 
-class Mlp(nn.Module):
-    def __init__(self, width: int, inner_width: int, activation: str) -> None:
-        super().__init__()
-        self.fc1 = nn.Linear(width, inner_width)
-        self.activation = ACT2FN[activation]
-        self.fc2 = nn.Linear(inner_width, width)
-
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self.fc2(self.activation(self.fc1(hidden)))
+def make_mlp(sizes: Sequence[int], activation: str, name: str = "fc", bias: bool = True) -> nn.Sequential:
+    """Two linear layers between three `sizes`, called `name` with 1 and 2 after it."""
+    first, second = (nn.Linear(*pair, bias=bias) for pair in pairwise(sizes))
+    return nn.Sequential(OrderedDict({f"{name}1": first, "activation": ACT2FN[activation], f"{name}2": second}))
 
 
 class EncoderBlock(GradientCheckpointingLayer):
@@ -187,11 +135,10 @@ class EncoderBlock(GradientCheckpointingLayer):
         self.lambda_1, self.lambda_2 = (
             None if layer_scale_width is None else nn.Parameter(torch.ones(layer_scale_width)) for _ in range(2)
         )
-        self.drop_path = drop_path
+        self.drop_path = nn.Dropout(drop_path)  # As a module, it is found by code that turns dropout off.
 
     def forward(self, hidden: torch.Tensor, lengths: Sequence[int], turns: torch.Tensor | None = None) -> torch.Tensor:
         """`hidden` is (tokens, width), the segments of `lengths` one after the other. `turns` is from `run_block`."""
-        release_holes(hidden)
         outputs = []
         for place, run in chunks(lengths, hidden.device):
             part = hidden[place]
@@ -203,10 +150,11 @@ class EncoderBlock(GradientCheckpointingLayer):
     def _scale(self, branch: torch.Tensor, scale: torch.Tensor | None, lengths: list[int]) -> torch.Tensor:
         if scale is not None:
             branch = scale * branch
-        if not (self.training and self.drop_path):
+        if not (self.training and self.drop_path.p):
             return branch
-        kept = nn.functional.dropout(branch.new_ones(len(lengths), 1), self.drop_path)
-        return branch * kept.repeat_interleave(torch.tensor(lengths, device=branch.device), dim=0)
+        kept = self.drop_path(branch.new_ones(len(lengths), 1))
+        repeats = torch.tensor(lengths).to(branch.device, non_blocking=True)
+        return branch * kept.repeat_interleave(repeats, dim=0, output_size=len(branch))
 
 
 def vit_blocks(config: PreTrainedConfig, depth: int, fused_qkv: bool = False) -> nn.ModuleList:
@@ -214,11 +162,17 @@ def vit_blocks(config: PreTrainedConfig, depth: int, fused_qkv: bool = False) ->
     return nn.ModuleList(
         EncoderBlock(
             SelfAttention(config, fused_qkv),
-            Mlp(config.hidden_size, config.intermediate_size, config.hidden_act),
+            make_mlp((config.hidden_size, config.intermediate_size, config.hidden_size), config.hidden_act),
             lambda: nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps),
         )
         for _ in range(depth)
     )
+
+
+def join_patches(patches: torch.Tensor, grid: tuple[int, int], side: int) -> torch.Tensor:
+    """(tiles, patches, width) on `grid` to one vector for each square of `side` by `side` patches, row by row."""
+    squares = patches.unflatten(1, (grid[0] // side, side, grid[1] // side, side))
+    return squares.transpose(2, 3).flatten(3).flatten(1, 2)
 
 
 def run_block(
@@ -251,3 +205,10 @@ class Encoder(PreTrainedModel):
     def used_blocks(self) -> list[nn.Module]:
         """The blocks that the features depend on."""
         return [module for module in self.modules() if isinstance(module, EncoderBlock)]
+
+    def run_on_tiles(self, hidden: torch.Tensor) -> torch.Tensor:
+        """(tiles, patches, width) through the used blocks. Each tile attends within itself."""
+        tokens = hidden.flatten(0, 1)
+        for block in self.used_blocks():
+            tokens = run_block(block, tokens, [hidden.shape[1]] * len(hidden))
+        return tokens.view(hidden.shape)

@@ -5,7 +5,7 @@ from PIL import Image, ImageSequence
 
 from ...configs.errors import InputError
 from .container import CUT_OFF
-from .image import open_picture, pillow_faults
+from .image import open_image, pillow_errors
 from .pixels import check_size, to_rgb
 from .sampling import Sampler, Timeline
 from .sources import SourceFile
@@ -20,20 +20,20 @@ def is_webp(file: SourceFile) -> bool:
 
 
 def decode_webp(file: SourceFile, sampler: Sampler, may_shrink: bool) -> Decoded:
-    image = open_picture(file)
+    image = open_image(file)
     if image is None:
         raise InputError(CUT_OFF)
     check_size(*image.size)
-    with pillow_faults():
+    with pillow_errors():
         times = np.cumsum([0, *map(_delay, ImageSequence.Iterator(image))]) / 1000
         check_duration(times[-1])
-        chosen = sampler(Timeline(times[:-1], float(times[-1])))
-        width, height = kept_size(len(chosen), *image.size, may_shrink)
-        frames = np.empty((len(chosen), height, width, 3), dtype=np.uint8)
-        for slot, index in enumerate(chosen):
+        indices = sampler(Timeline(times[:-1], float(times[-1])))
+        width, height = kept_size(len(indices), *image.size, may_shrink)
+        frames = np.empty((len(indices), height, width, 3), dtype=np.uint8)
+        for slot, index in enumerate(indices):
             image.seek(index)
             frames[slot] = np.asarray(to_rgb(image).resize((width, height), Image.Resampling.BICUBIC))
-    return frames, times[chosen], float(times[-1])
+    return frames, times[indices], float(times[-1])
 
 
 def _delay(frame: Image.Image) -> int:

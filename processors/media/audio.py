@@ -1,4 +1,4 @@
-"""Reading sound as mono samples at a given rate."""
+"""Reading audio as mono samples at a given rate."""
 
 from collections.abc import Mapping
 from numbers import Real
@@ -17,16 +17,24 @@ _LOUDEST = 1000  # Floats may pass 1, but beyond this they are on the scale of i
 _BLOCK = 2**16
 
 
-def load_audio(source: Any, sampling_rate: int = 16000) -> np.ndarray:
-    """Read sound as float32 samples at `sampling_rate`, with the channels averaged.
+def load_audio(source: object, sampling_rate: int = 16000) -> np.ndarray:
+    """Read audio, with its channels averaged.
 
-    `source` is a sound or video file in any form that `load_image` takes, an array or tensor that already has this
-    rate, or a dict with an `array` and its `sampling_rate`.
+    Args:
+        source: An audio or video file in any form that `load_image` takes, a dict with an `array` and its
+            `sampling_rate`, or an array or tensor that has the wanted rate.
+        sampling_rate: The rate to resample to, in Hz.
+
+    Returns:
+        The samples in float32.
+
+    Example:
+        >>> seconds = len(polyvlm.load_audio("voice.mp3")) / 16000
     """
     return read_audio(source, sampling_rate)
 
 
-def read_audio(source: Any, rate: int, check: LengthCheck | None = None) -> np.ndarray:
+def read_audio(source: object, rate: int, check: LengthCheck | None = None) -> np.ndarray:
     """`load_audio`, where `check` may refuse a duration before the samples are read."""
     with located(f"audio {describe(source)}"):
         require_integer("sampling_rate", rate)
@@ -41,35 +49,33 @@ def read_audio(source: Any, rate: int, check: LengthCheck | None = None) -> np.n
         return samples.finish()
 
 
-def read_track(video: Any, rate: int, check: LengthCheck | None = None) -> np.ndarray | None:
-    """The sound of a video file from the time of its first frame on, or None if it has none."""
-    with located(f"the sound of video {describe(video)}"), open_source(video) as file:
+def read_track(video: object, rate: int, check: LengthCheck | None = None) -> np.ndarray | None:
+    """The audio of a video file from the time of its first frame on, or None if it has none."""
+    with located(f"the audio of video {describe(video)}"), open_source(video) as file:
         samples = Samples(rate, check)
         try:
             delay = round(rate * decode_audio(file, samples))
         except MissingStream:
             return None
-        sound = samples.finish()
-        samples.check((len(sound) + delay) / rate)
-        return np.pad(sound, (delay, 0)) if delay > 0 else sound[-delay:] if len(sound) > -delay else None
+        audio = samples.finish()
+        samples.check((len(audio) + delay) / rate)
+        return np.pad(audio, (delay, 0)) if delay > 0 else audio[-delay:] if len(audio) > -delay else None
 
 
-def holds_samples(source: Any) -> bool:
+def holds_samples(source: object) -> bool:
     """Whether `source` is bare samples, without a rate. `datasets` returns an array as a list."""
     return isinstance(source, np.ndarray | torch.Tensor) or (
         isinstance(source, list) and len(source) > 0 and isinstance(source[0], Real)
     )
 
 
-def _add_array(samples: Samples, source: Any, rate: Any) -> None:
+def _add_array(samples: Samples, source: object, rate: Any) -> None:
     require_integer("sampling_rate", rate)
     array = to_array(source)
     if array.dtype.kind != "f" and array.dtype not in (np.int16, np.int32):
         raise InputError(f"its samples are {array.dtype}. Pass floats from -1 to 1, int16 or int32.")
     if array.ndim not in (1, 2) or (array.ndim == 2 and not 0 < min(array.shape) <= _MOST_CHANNELS):
-        raise InputError(
-            f"its shape is {array.shape}. Pass (samples,), or up to {_MOST_CHANNELS} channels first or last."
-        )
+        raise InputError(f"its shape is {array.shape}. Pass (samples,) or 1 to {_MOST_CHANNELS} channels on one axis.")
     channels = array[None] if array.ndim == 1 else array if len(array) <= array.shape[1] else array.T
     samples.check(channels.shape[1] / rate)
     for start in range(0, channels.shape[1], _BLOCK):

@@ -1,23 +1,28 @@
-"""Decoding and resampling sound with PyAV."""
+"""Decoding and resampling audio with PyAV."""
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ...configs.errors import InputError
-from ..limits import enforce
-from .container import CUT_OFF, main_stream, open_stream
+from ..core.limits import enforce
+from .container import CUT_OFF, main_stream, open_stream, unit_of
 from .ogg import mend_ogg
 from .sources import SourceFile
-from .truncation import missing_bytes
+from .truncation import missing_bytes, warn_of_cut_packet
+
+if TYPE_CHECKING:
+    from av import AudioFrame, AudioStream
+    from av.container import InputContainer
 
 LengthCheck = Callable[[float], None]  # Raises `InputError` for too many seconds.
 
 _HARMLESS_SECONDS, _HARMLESS_SHARE = 1, 0.08  # What a damaged end may cost at most.
 _IN_STEP = 0.05  # Seconds between the starts of two streams. Encoders' own delays stay below this.
-_ESTIMATED = ("aac", "ac3", "eac3", "mp3")  # FFmpeg guesses their duration from the first packets' bit rate.
+_RAW = ("aac", "ac3", "eac3")  # Bare packets, without a stated length.
+_ESTIMATED = (*_RAW, "mp3")  # FFmpeg guesses their duration from the first packets' bit rate.
 _GAP = (0.2, 60)  # Seconds. A shorter jump in the timestamps is jitter, and a longer one a reset of the clock.
 _HIGHEST_RATE = 2**22  # Above any recording's. The resampler's filter grows with the rate.
 
@@ -29,7 +34,7 @@ class Samples:
         self.rate, self.also_check = rate, check
         self.content, self.checked = bytearray(), 0.0
         self.resampler: Any = None
-        self.own_rate, self.seconds, self.last = rate, 0.0, 0.0
+        self.source_rate, self.seconds, self.last = rate, 0.0, 0.0
 
     def check(self, seconds: float) -> None:
         enforce("audio_seconds", seconds, "it lasts at least", "Cut it into parts")
@@ -37,15 +42,15 @@ class Samples:
         if self.also_check:
             self.also_check(seconds)
 
-    def add(self, block: np.ndarray, own_rate: int) -> None:
-        if own_rate != self.own_rate:  # Joined recordings may differ in it.
+    def add(self, block: np.ndarray, source_rate: int) -> None:
+        if source_rate != self.source_rate:  # Joined recordings may differ in it.
             self._drain()
-            self.own_rate = own_rate
-        self.seconds += len(block) / own_rate
+            self.source_rate = source_rate
+        self.seconds += len(block) / source_rate
         if self.seconds > self.checked + 1:  # A header may understate the duration.
             self.check(self.seconds)
             self.checked = self.seconds
-        if own_rate == self.rate:
+        if source_rate == self.rate:
             self.content += block.tobytes()
         elif len(block):
             self.last = block[-1]
@@ -64,12 +69,12 @@ class Samples:
     def _resample(self, block: np.ndarray | None) -> None:
         import av
 
-        if max(self.rate, self.own_rate) > _HIGHEST_RATE:
-            raise InputError(f"it cannot be resampled from {self.own_rate} to {self.rate} Hz. Check both rates.")
+        if max(self.rate, self.source_rate) > _HIGHEST_RATE:
+            raise InputError(f"it cannot be resampled from {self.source_rate} to {self.rate} Hz. Check both rates.")
         frame = None
         if block is not None:
             frame = av.AudioFrame.from_ndarray(block[None], format="flt", layout="mono")
-            frame.sample_rate = self.own_rate
+            frame.sample_rate = self.source_rate
         self.resampler = self.resampler or av.AudioResampler(format="flt", rate=self.rate)
         for result in self.resampler.resample(frame):
             self.content += result.to_ndarray().tobytes()
@@ -84,11 +89,13 @@ class Samples:
 
 
 def decode_audio(file: SourceFile, samples: Samples) -> float:
-    """Add the file's sound to `samples`. Returns how many seconds after the file's video it begins."""
+    """Add the file's audio to `samples`. Returns how many seconds after the file's video it begins."""
     with open_stream(mend_ogg(file), "audio") as (container, stream):
         _check_duration(file, container, stream, samples)
-        start, lost = _decode(container, stream, samples)
-        lost += samples.seconds * missing_bytes(file, container.format.name) / file.size
+        start, damaged = _decode(container, stream, samples)
+        if damaged and container.format.name in _RAW:
+            warn_of_cut_packet(file)
+        lost = sum(damaged[:-1]) + samples.seconds * missing_bytes(file, container) / file.size
         lost = max(lost, _promised_seconds(container, stream) - samples.seconds)
         if math.isinf(lost) or not lost <= min(_HARMLESS_SECONDS, _HARMLESS_SHARE * (samples.seconds + lost)):
             raise InputError(CUT_OFF)
@@ -96,50 +103,50 @@ def decode_audio(file: SourceFile, samples: Samples) -> float:
         video = main_stream(container, "video")
         if video is None or video.start_time is None:
             return 0
-        delay = start - float(video.start_time * video.time_base)
+        delay = start - float(video.start_time * unit_of(video))
         return delay if abs(delay) > _IN_STEP else 0
 
 
-def _stated_seconds(container: Any, stream: Any) -> float:
+def _stated_seconds(container: "InputContainer", stream: "AudioStream") -> float:
     """The stream's duration by the file's header, or 0 if that does not say."""
     if stream.duration:
-        return float(stream.duration * stream.time_base)
+        return float(stream.duration * unit_of(stream))
     return (container.duration or 0) / 1_000_000 if len(container.streams) == 1 else 0
 
 
-def _promised_seconds(container: Any, stream: Any) -> float:
-    """How long the sound lasts without its last packet, in the formats that state it and skip damage in silence."""
+def _promised_seconds(container: "InputContainer", stream: "AudioStream") -> float:
+    """How long the audio lasts without its last packet, in the formats that state it and skip damage in silence."""
     stated = _stated_seconds(container, stream)
     if container.format.name == "flac":
-        return stated - int.from_bytes(stream.codec_context.extradata[2:4]) / stream.rate
+        return stated - int.from_bytes((stream.codec_context.extradata or b"")[2:4]) / stream.rate
     # Beside other streams, FFmpeg may give this one the duration of the whole file.
     if container.format.name in ("ogg", "matroska,webm") and len(container.streams) == 1:
         return stated - max(0, (container.start_time or 0) / 1_000_000) - _GAP[0]
     return 0
 
 
-def _check_duration(file: SourceFile, container: Any, stream: Any, samples: Samples) -> None:
-    """Refuse a sound that is too long before it is decoded. Where the header is no proof, the packets are counted."""
+def _check_duration(file: SourceFile, container: "InputContainer", stream: "AudioStream", samples: Samples) -> None:
+    """Refuse audio that is too long before it is decoded. Where the header is no proof, the packets are counted."""
     stated = _stated_seconds(container, stream)
     try:
         samples.check(stated)
         if stated:
             return
     except InputError:
-        if container.format.name not in _ESTIMATED and not missing_bytes(file, container.format.name):
+        if container.format.name not in _ESTIMATED and not missing_bytes(file, container):
             raise
     with open_stream(file, "audio") as (container, stream):
         length = 0
         for number, packet in enumerate(container.demux(stream)):
             length += packet.duration or 0
             if number % 256 == 0:
-                samples.check(float(length * stream.time_base))
+                samples.check(float(length * unit_of(stream)))
 
 
-def _decode(container: Any, stream: Any, samples: Samples) -> tuple[float, float]:
+def _decode(container: "InputContainer", stream: "AudioStream", samples: Samples) -> tuple[float, list[float]]:
     """Add the stream to `samples`.
 
-    Returns its start time or NaN, and the seconds of damaged packets at its end, not counting the last one.
+    Returns its start time or NaN, and the seconds of each damaged packet at its end.
     """
     import av
 
@@ -149,14 +156,12 @@ def _decode(container: Any, stream: Any, samples: Samples) -> tuple[float, float
         try:
             frames = packet.decode()
         except av.FFmpegError:
-            damaged.append(float((packet.duration or 0) * stream.time_base))
+            damaged.append(float((packet.duration or 0) * unit_of(stream)))
             continue
         if frames and packet.size:
             # Between joined MP3 files, and before the first frame of a recorded stream, there is one bad packet.
             if len(damaged) > (container.format.name == "mp3"):
-                raise InputError(
-                    f"it is damaged after {samples.seconds:.1f} s. Get an intact copy, or encode it again."
-                )
+                raise InputError(f"it is damaged after {samples.seconds:.1f} s. Get an intact copy or encode it again.")
             damaged = []
         for frame in frames:
             time = math.nan if frame.time is None else frame.time
@@ -165,11 +170,11 @@ def _decode(container: Any, stream: Any, samples: Samples) -> tuple[float, float
                 samples.add(np.zeros(round((time - expected) * frame.sample_rate), np.float32), frame.sample_rate)
             samples.add(_mono(frame), frame.sample_rate)
             expected = time + frame.samples / frame.sample_rate
-    return start, sum(damaged[:-1])
+    return start, damaged
 
 
 @np.errstate(invalid="ignore", over="ignore")  # Such samples are refused afterwards.
-def _mono(frame: Any) -> np.ndarray:
+def _mono(frame: "AudioFrame") -> np.ndarray:
     """A frame as float32 with its channels averaged."""
     import av
 

@@ -1,12 +1,17 @@
-"""Opening a video or sound file with PyAV."""
+"""Opening a video or audio file with PyAV."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, Literal
 
 from ...configs.errors import InputError
-from ..limits import limits
+from ..core.limits import limits
 from .sources import SourceFile
+
+if TYPE_CHECKING:
+    from av.container import InputContainer
+    from av.stream import Stream
 
 CUT_OFF = "the file is truncated or damaged. Get a complete copy, or rewrite what is left with `ffmpeg -i FILE`."
 
@@ -15,22 +20,26 @@ class MissingStream(InputError):
     """The file is fine, but has no stream of the kind that was asked for."""
 
 
+def pixel_guard() -> dict[str, str]:
+    """Options for opening a file. FFmpeg decodes a frame to learn about a stream, and counts its padding as pixels."""
+    return {"max_pixels": str(int(min(limits.pixels + 2**22, 2**31 - 1)))}
+
+
 @contextmanager
-def open_stream(file: SourceFile, kind: str) -> Iterator[tuple[Any, Any]]:
+def open_stream(file: SourceFile, kind: Literal["video", "audio"]) -> Iterator[tuple[Any, Any]]:
     """The container and its main stream of `kind`, "video" or "audio". Cover art is no video."""
     import av
 
-    # FFmpeg decodes a frame to learn about a stream, and counts its padding as pixels.
-    guard = {"max_pixels": str(int(min(limits.pixels + 2**22, 2**31 - 1)))}
+    guard = pixel_guard()
     try:
         # Without a protocol, a playlist cannot make FFmpeg open other files or addresses.
-        options = {"protocol_whitelist": "none", **guard}
+        options = {"protocol_whitelist": "none", "flv_full_metadata": "1", **guard}
         reader: Any = _Reader(file)
         with av.open(reader, "r", options=options, metadata_errors="replace") as container:
             stream = main_stream(container, kind)
             if stream is None:
-                is_sound = main_stream(container, "audio") is not None
-                remedy = "It holds only sound, so pass it as audio" if is_sound else "Pass a file that has one"
+                is_audio = main_stream(container, "audio") is not None
+                remedy = "It holds only an audio track, so pass it as audio" if is_audio else "Pass a file that has one"
                 raise MissingStream(f"the file has no {kind} stream. {remedy}.")
             if stream.codec_context is None:
                 raise InputError(f"FFmpeg has no decoder for its {kind}. Convert it to a common codec.")
@@ -42,7 +51,7 @@ def open_stream(file: SourceFile, kind: str) -> Iterator[tuple[Any, Any]]:
         ) from error
 
 
-def main_stream(container: Any, kind: str) -> Any:
+def main_stream(container: "InputContainer", kind: Literal["video", "audio"]) -> Any:
     """The stream of `kind` that a player would choose, or None."""
     import av
 
@@ -50,6 +59,11 @@ def main_stream(container: Any, kind: str) -> Any:
     streams = [stream for stream in getattr(container.streams, kind) if not stream.disposition & cover]
     best = container.streams.best(kind) if streams else None
     return best if best in streams else next(iter(streams), None)
+
+
+def unit_of(stream: "Stream") -> Fraction:
+    """The seconds of one step of the stream's timestamps."""
+    return stream.time_base or Fraction(1)
 
 
 class _Reader:

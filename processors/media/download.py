@@ -1,25 +1,26 @@
 """Fetching a URL within the limits on size and time."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from http.client import HTTPException
+from typing import Any
 from urllib.parse import quote
 from urllib.request import Request, urlopen
 
 from ...configs.errors import InputError
-from ..limits import enforce, how_to_raise, limits
+from ..core.limits import enforce, how_to_raise, limits
 
 BLOCK = 2**20
 _LONGEST_WAIT = 10**6  # A socket takes no infinite timeout.
 
 
-def download(url: str) -> Iterator[bytes]:
+def download(url: str, open_url: Callable[..., Any] = urlopen) -> Iterator[bytes]:
     """The content of `url`, in pieces. Each MiB must arrive within the timeout, so a trickle ends too."""
     timeout = min(limits.download_timeout, _LONGEST_WAIT)
     try:
         # A browser shows spaces and accents unescaped, and that is what people copy.
         request = Request(quote(url, safe="%/:=&?~#+!$,;'@()*[]|"), headers={"User-Agent": "polyvlm"})
-        with urlopen(request, timeout=timeout) as response:
+        with open_url(request, timeout=timeout) as response:
             stated = getattr(response, "length", None) or 0
             enforce("file_bytes", stated, "the download has", "Save it and pass the path")
             received, deadline = 0, time.monotonic() + timeout

@@ -1,4 +1,4 @@
-"""Reading a picture as a person would see it."""
+"""Reading an image as a person would see it."""
 
 import struct
 from collections.abc import Iterator
@@ -7,33 +7,29 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from ...configs.errors import InputError, located
-from ..limits import enforce
+from ..core.limits import enforce
 from .pixels import channels_last, check_size, find_white, from_array, to_rgb
 from .sources import SourceFile, describe, open_source
 
-# What undoes each EXIF orientation.
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 # Pillow would run Ghostscript on the first, and only recognises the others.
 _NOT_READ = ("EPS", "MPEG", "BUFR", "GRIB", "HDF5")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 
 
-def load_image(source: Any) -> Image.Image:
-    """Read a picture as an upright 8-bit RGB Pillow image.
+def load_image(source: object) -> Image.Image:
+    """Read an image upright. Transparent parts become white, or black under light content.
 
-    `source` is a path, a `file://` or `http(s)` URL, a data URI, base64 text, bytes, an open file, a Pillow image, or
-    an array or tensor with its channels first or last. Transparent parts become white, or black under light content.
+    Args:
+        source: A path, a URL, a data URI, base64 text, bytes, an open file, a Pillow image, an array or a tensor.
+
+    Returns:
+        An 8-bit RGB Pillow image.
+
+    Example:
+        >>> polyvlm.load_image("photo.jpg").size
     """
     with located(f"image {describe(source)}"):
         if isinstance(source, np.ndarray | torch.Tensor):
@@ -42,17 +38,17 @@ def load_image(source: Any) -> Image.Image:
         if isinstance(source, Image.Image):
             return _read(source)
         with open_source(source) as file:
-            image = open_picture(file)
+            image = open_image(file)
             if image is None:
                 raise InputError(
-                    "this is not a picture in a known format, or not a complete one. Use PNG, JPEG or WebP, for "
-                    "example, and give a video or a sound its own type."
+                    "this is not an image in a known format, or not a complete one. Use PNG, JPEG or WebP, for "
+                    "example, and give a video or an audio clip its own type."
                 )
             return _read(image)
 
 
-def open_picture(file: SourceFile) -> Image.Image | None:
-    """The picture in `file` with only its header read, or None if it is something else.
+def open_image(file: SourceFile) -> Image.Image | None:
+    """The image in `file` with only its header read, or None if it is something else.
 
     `Image.open` would apply Pillow's own limit on pixels, which is global and refuses a 200-megapixel photo.
     """
@@ -64,7 +60,7 @@ def open_picture(file: SourceFile) -> Image.Image | None:
 
     Image.preinit()  # The common formats come first.
     Image.init()
-    with pillow_faults():
+    with pillow_errors():
         if is_heif:
             file.seek(0)
             return _heif_class()(file)
@@ -77,7 +73,7 @@ def open_picture(file: SourceFile) -> Image.Image | None:
 
 
 @contextmanager
-def pillow_faults() -> Iterator[None]:
+def pillow_errors() -> Iterator[None]:
     """Pillow's decoders raise exceptions of almost any class for a damaged file."""
     try:
         yield
@@ -97,7 +93,7 @@ def _heif_class() -> Any:
         from pillow_heif import HeifImageFile
     except ImportError:
         raise InputError(
-            "it is a HEIC picture, which needs the extra `heic`. Run `pip install 'polyvlm[heic]'` or "
+            "it is a HEIC image, which needs the extra `heic`. Run `pip install 'polyvlm[heic]'` or "
             "`pip install pillow-heif`, or convert it to JPEG."
         ) from None
     return HeifImageFile
@@ -108,19 +104,12 @@ def _read(image: Image.Image) -> Image.Image:
     if 0 in image.size:
         raise InputError("it has no pixels. Check how it was cropped.")
     check_size(*image.size)
-    with pillow_faults():
+    with pillow_errors():
         image.load()  # This turns a TIFF upright, and drops its tag.
         result = to_rgb(image)
-    if (turn := _turn(image)) is not None:
-        result = result.transpose(turn)
-    elif result is image:
-        result = image.copy()
+    result = image.copy() if result is image else result
     result.info = {}
+    with suppress(OSError, SyntaxError, TypeError, ValueError, struct.error):  # Viewers ignore damaged metadata too.
+        result.getexif()[ExifTags.Base.Orientation] = image.getexif().get(ExifTags.Base.Orientation, 1)
+        ImageOps.exif_transpose(result, in_place=True)
     return result
-
-
-def _turn(image: Image.Image) -> Image.Transpose | None:
-    try:
-        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except (OSError, SyntaxError, TypeError, ValueError, struct.error):  # Viewers ignore damaged metadata too.
-        return None

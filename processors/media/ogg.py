@@ -20,7 +20,7 @@ def missing_from_ogg(file: SourceFile) -> float:
 
 
 def mend_ogg(file: SourceFile) -> SourceFile:
-    """`file`, with a last page that FFmpeg accepts. It would drop a damaged one whole, which is a second of sound."""
+    """`file`, with a last page that FFmpeg accepts. It would drop a damaged one whole, which is a second of audio."""
     page, length = _last_page(file) if file.read_at(0, 4) == b"OggS" else (b"", 0)
     if len(page) < _HEADER:
         return file

@@ -7,7 +7,7 @@ import torch
 from PIL import Image, ImageChops, ImageStat
 
 from ...configs.errors import InputError
-from ..limits import enforce
+from ..core.limits import enforce
 from .sources import to_array
 
 _CHANNEL_COUNTS = (1, 3, 4)
@@ -19,7 +19,7 @@ def check_size(width: int, height: int) -> None:
 
 
 def channels_last(source: np.ndarray | torch.Tensor, leading_axes: int = 0) -> np.ndarray:
-    """A picture, or with one leading axis a video, as a view of the shape (..., height, width, channels)."""
+    """An image, or with one leading axis a video, as a view of the shape (..., height, width, channels)."""
     shape = tuple(source.shape[leading_axes:])
     if len(shape) == 2:
         source, shape, first = source[..., None], (*shape, 1), False
@@ -45,7 +45,7 @@ def find_white(array: np.ndarray) -> int:
         return 255
     low, high = _extremes(array)
     if array.dtype.kind in "bf":
-        # Resizing overshoots 1 a little, which must not turn the picture black.
+        # Resizing overshoots 1 a little, which must not turn the image black.
         white = 1 if high < 2 else 255
     else:
         white = 65535 if (array.dtype.kind, array.itemsize) == ("u", 2) or high > 255 else 255
@@ -82,7 +82,7 @@ def _extremes(array: np.ndarray) -> tuple[Any, Any]:
 
 
 def _from_deep(image: Image.Image) -> Image.Image:
-    """A grey picture of 16 or 32 bits. One that fits no usual range, such as a depth map, is stretched."""
+    """A grey image of 16 or 32 bits. One that fits no usual range, such as a depth map, is stretched."""
     array = np.asarray(image)[..., None]
     low, high = map(float, _extremes(array))
     try:

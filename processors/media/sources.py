@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from ...configs.errors import InputError
-from ..limits import enforce
+from ..core.limits import enforce
 from .download import BLOCK, download
 
 _SHORTEST_BASE64 = 32  # Shorter than any media file, longer than most mistyped names.
@@ -27,7 +27,7 @@ _NO_FILE = "there is no such file. Check the path."
 class SourceFile(io.RawIOBase, IO[bytes]):
     """An opened `source`, which is a source again. It has no name, so no decoder can go by an extension."""
 
-    def __init__(self, file: IO[bytes], source: Any) -> None:
+    def __init__(self, file: IO[bytes], source: object) -> None:
         self.file, self.source = file, source
         file.seek(0, os.SEEK_END)
         self.size = file.tell()
@@ -54,7 +54,7 @@ class SourceFile(io.RawIOBase, IO[bytes]):
         return self.read(size)
 
 
-def describe(source: Any) -> str:
+def describe(source: object) -> str:
     """A short name for `source` in an error message."""
     if isinstance(source, SourceFile):
         return describe(source.source)
@@ -67,7 +67,12 @@ def describe(source: Any) -> str:
     return repr(name if len(name) <= 200 else f"{name[:60]}...{name[-60:]}")
 
 
-def to_array(source: Any) -> np.ndarray:
+def is_base64(name: str) -> bool:
+    """Whether `name`, which is long and has no dot, is rather the content itself."""
+    return len(name) >= 72 and re.fullmatch(r"[A-Za-z0-9+/\r\n]+=*\s*", name) is not None
+
+
+def to_array(source: object) -> np.ndarray:
     """An array, a tensor or nested lists as an array."""
     try:
         if not isinstance(source, torch.Tensor):
@@ -79,7 +84,7 @@ def to_array(source: Any) -> np.ndarray:
 
 
 @contextmanager
-def open_source(source: Any) -> Iterator[SourceFile]:
+def open_source(source: object) -> Iterator[SourceFile]:
     """A seekable file for a path, URL, data URI, base64 text, bytes or open file, at its start."""
     with ExitStack() as stack:
         file = source if isinstance(source, SourceFile) else SourceFile(stack.enter_context(_open(source)), source)
@@ -89,7 +94,7 @@ def open_source(source: Any) -> Iterator[SourceFile]:
         yield file
 
 
-def _open(source: Any) -> AbstractContextManager[Any]:
+def _open(source: object) -> AbstractContextManager[Any]:
     if isinstance(source, Mapping) and (source.get("bytes") or source.get("path")):  # As `datasets` stores media.
         return _open(source.get("bytes") or source["path"])
     if isinstance(source, bytes | bytearray | memoryview):
@@ -112,9 +117,7 @@ def _open(source: Any) -> AbstractContextManager[Any]:
         return _maybe_a_path(content) if len(name) <= 255 else io.BytesIO(content)
     if scheme not in (None, "file") and name.startswith("://", len(scheme or "")):
         raise InputError(f"{scheme}:// addresses are not read. Pass an http(s) URL, a path or an open file.")
-    raise InputError(
-        _NO_FILE if len(name) <= _LONGEST_PATH else "it is neither a path nor valid base64. Encode it again."
-    )
+    raise InputError(_NO_FILE if len(name) <= _LONGEST_PATH else "it is neither a path nor valid base64. Check it.")
 
 
 @contextmanager

@@ -1,15 +1,36 @@
 """Telling from a file's own structure that its end is missing. FFmpeg reads most such files without a word."""
 
 import math
+import warnings
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
+from ...configs.errors import InputError
+from .container import pixel_guard
+from .image import open_image, pillow_errors
 from .ogg import missing_from_ogg
-from .sources import SourceFile
+from .sources import SourceFile, describe
 
+if TYPE_CHECKING:
+    from av.container import InputContainer
+
+_TS_PACKETS = (188, 192, 204)
 _STREAMED = 0x7F000000  # A writer that cannot seek back states a size above this.
 
 
-def missing_bytes(file: SourceFile, format_name: str) -> float:
+def missing_bytes(file: SourceFile, container: "InputContainer") -> float:
     """How much of `file` is cut off: infinity if the amount is unknown, and 0 if nothing is or it cannot be told."""
+    format_name = container.format.name
+    if format_name == "mpegts" and all(file.size % size for size in _TS_PACKETS):
+        warn_of_cut_packet(file)
+    if format_name == "flv":
+        size = container.metadata.get("filesize", "")
+        return max(0, int(size) - file.size) if size.isdecimal() else 0
+    if format_name == "asf":
+        return 0 if container.duration else _missing_from_asf(file)
+    if format_name == "apng":
+        return _missing_from_png(file)
     if format_name == "ogg":
         return missing_from_ogg(file)
     if format_name == "gif":
@@ -18,6 +39,33 @@ def missing_bytes(file: SourceFile, format_name: str) -> float:
     readers = {"mov": _quicktime, "matroska": _matroska, "mp3": _mp3, "wav": _riff, "avi": _riff, "aiff": _riff}
     reader = readers.get(format_name.partition(",")[0])
     return max(0, reader(file) - file.size) if reader else 0
+
+
+def warn_of_cut_packet(file: SourceFile) -> None:
+    """For formats that state no length. A recording that was simply stopped ends so too, and so it is no error."""
+    warnings.warn(
+        f"The file {describe(file)} ends within a packet, so it may be truncated. It is read as far as it goes.",
+        stacklevel=2,
+    )
+
+
+def _missing_from_png(file: SourceFile) -> float:
+    with suppress(InputError), pillow_errors():
+        if image := open_image(file):
+            image.verify()
+        return 0
+    return math.inf
+
+
+def _missing_from_asf(file: SourceFile) -> float:
+    """FFmpeg hides the stated duration of a file whose size is off by 5%, unless it cannot seek to learn the size."""
+    import av
+
+    file.seek(0)
+    pipe: Any = SimpleNamespace(read=file.read)
+    with av.open(pipe, "r", format="asf", options=pixel_guard(), metadata_errors="replace") as container:
+        end = max((packet.pts * packet.time_base for packet in container.demux() if packet.pts), default=0)
+        return math.inf if end < 0.95 * (container.duration or 0) / av.time_base else 0
 
 
 # Each of these gives the size that the file states, or 0.

@@ -28,7 +28,7 @@ class Video:
     duration: float | None = None
 
 
-def holds_frames(source: Any) -> bool:
+def holds_frames(source: object) -> bool:
     """Whether `source` is frames that were already chosen, and not a file."""
     return isinstance(source, Video | list | tuple | np.ndarray | torch.Tensor)
 
@@ -39,11 +39,19 @@ def count_frames(source: Any) -> int:
     return len(frames) if getattr(frames, "ndim", 1) else 0
 
 
-def load_video(source: Any, num_frames: int | None = None, fps: float | None = None) -> Video:
-    """Read a video: `num_frames` frames spread over its duration, `fps` frames a second, or else every frame.
+def load_video(source: object, num_frames: int | None = None, fps: float | None = None) -> Video:
+    """Read some or all of a video's frames. A video with fewer than are asked for gives all that it has.
 
-    `source` is a file in any form that `load_image` takes, an array or tensor (time first), or a list of pictures.
-    A video with fewer frames than asked for gives all that it has.
+    Args:
+        source: A file in any form that `load_image` takes, an array or tensor (time first), or a list of images.
+        num_frames: Take so many frames, spread over the duration.
+        fps: Take so many frames a second. With neither of the two, every frame is read.
+
+    Returns:
+        A `Video`, with `frames`, `times` and `duration`.
+
+    Example:
+        >>> polyvlm.load_video("clip.mp4", fps=1).frames.shape
     """
     return read_video(source, num_frames, fps, every_frame)
 
@@ -71,8 +79,8 @@ def read_video(
             if num_frames is None and fps is None:
                 return source
             if source.times is not None and source.duration is not None:
-                chosen = sample(Timeline(source.times - source.times[0], source.duration - source.times[0]))
-                return Video(source.frames[chosen], source.times[chosen], source.duration)
+                indices = sample(Timeline(source.times - source.times[0], source.duration - source.times[0]))
+                return Video(source.frames[indices], source.times[indices], source.duration)
             source = source.frames
         if fps is not None:
             raise InputError("its frames have no times, so `fps` cannot choose among them. Pass `num_frames` instead.")
@@ -90,17 +98,15 @@ def _stack(source: Any, num_frames: int | None) -> np.ndarray:
     if len(source) == 0:
         raise InputError("it has no frames. Pass at least one.")
 
-    chosen = spread(len(source), min(num_frames or len(source), len(source)))
-    for slot, index in enumerate(chosen):
+    indices = spread(len(source), min(num_frames or len(source), len(source)))
+    for slot, index in enumerate(indices):
         with located(f"frame {index}"):
             frame = load_image(source[index]) if white is None else to_rgb(from_array(source[index], white))
         if slot == 0:
             size = frame.size
-            check_frames(len(chosen), *size)
-            frames = np.empty((len(chosen), frame.height, frame.width, 3), dtype=np.uint8)
+            check_frames(len(indices), *size)
+            frames = np.empty((len(indices), frame.height, frame.width, 3), dtype=np.uint8)
         if frame.size != size:
-            raise InputError(
-                f"frame {index}: its size is {frame.size}, but frame {chosen[0]} has {size}. Use one size."
-            )
+            raise InputError(f"frame {index}: its size is {frame.size}, but the first has {size}. Use one size.")
         frames[slot] = np.asarray(frame)
     return frames

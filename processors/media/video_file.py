@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, dropwhile, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,10 @@ from .truncation import missing_bytes
 from .video_frames import Decoded, FrameStore
 from .video_index import Frames, Index, Place, can_seek, guess_grid, packets_from, packets_of
 
+if TYPE_CHECKING:
+    from av import VideoFrame, VideoStream
+    from av.container import InputContainer
+
 _SEEK_COST = 8  # Skipping fewer frames than this saves nothing.
 _NEIGHBOURS = 2  # A packet may show no frame of its own. One at most this many frames away then takes its place.
 
@@ -22,13 +26,13 @@ _NEIGHBOURS = 2  # A packet may show no frame of its own. One at most this many 
 def decode_video(file: SourceFile, sampler: Sampler, may_shrink: bool) -> Decoded:
     """The frames that `sampler` picks, by the cheapest of three ways that works for the file."""
     with open_stream(file, "video") as (container, stream):
-        if missing_bytes(file, container.format.name):
+        if missing_bytes(file, container):
             raise InputError(CUT_OFF)
         store = FrameStore(stream, may_shrink)
         if grid := guess_grid(container, stream):
-            chosen = sampler(grid.timeline)
-            store.start(len(chosen))
-            places = grid.find(chosen)
+            indices = sampler(grid.timeline)
+            store.start(len(indices))
+            places = grid.find(indices)
             if places and _seek_and_decode(container, stream, grid, places, store):
                 return store.frames, grid.seconds(store.stamps), grid.timeline.duration
 
@@ -45,7 +49,9 @@ def decode_video(file: SourceFile, sampler: Sampler, may_shrink: bool) -> Decode
     return store.frames, index.seconds(store.stamps), index.timeline.duration
 
 
-def _seek_and_decode(container: Any, stream: Any, frames: Frames, places: list[Place], store: FrameStore) -> bool:
+def _seek_and_decode(
+    container: "InputContainer", stream: "VideoStream", frames: Frames, places: list[Place], store: FrameStore
+) -> bool:
     """Fill `store` from the keyframe before each frame. False if the file's keyframes or stamps prove unreliable."""
     import av
 
@@ -80,8 +86,10 @@ def _from_keyframe(packets: Iterable[Any], key: int) -> Iterator[Any]:
     return dropwhile(lambda packet: packet.pts != key, packets)
 
 
-def _decode_from_start(container: Any, stream: Any, index: Index, stamps: list[int], store: FrameStore) -> None:
-    def take(stamp: int, frame: Any) -> None:
+def _decode_from_start(
+    container: "InputContainer", stream: "VideoStream", index: Index, stamps: list[int], store: FrameStore
+) -> None:
+    def take(stamp: int, frame: "VideoFrame") -> None:
         if np.ptp(np.searchsorted(index.stamps, [stamp, wanted.pop()])) <= _NEIGHBOURS:
             store.add(frame, stamp)
 
@@ -100,8 +108,12 @@ def _decode_from_start(container: Any, stream: Any, index: Index, stamps: list[i
 
 
 def _decode(
-    container: Any, stream: Any, packets: Iterable[Any], wanted: Collection[int] | None, numbered: bool = False
-) -> Iterator[tuple[int, Any]]:
+    container: "InputContainer",
+    stream: "VideoStream",
+    packets: Iterable[Any],
+    wanted: Collection[int] | None,
+    numbered: bool = False,
+) -> Iterator[tuple[Any, "VideoFrame"]]:
     """The stamps and frames from a keyframe on. Those not `wanted` may be left out if no other frame needs them.
 
     A decoder gives frames in the order of showing. Where stamps merely count the packets, as in AVI or in a raw stream

@@ -1,13 +1,16 @@
 """Holding a video's chosen frames as they are shown: upright, with square pixels and in plain RGB."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
 
-from ..limits import enforce
+from ..core.limits import enforce
 from .pixels import check_size, to_rgb
+
+if TYPE_CHECKING:
+    from av import VideoFrame, VideoStream
 
 # Frames that a model would shrink anyway are scaled to fit this many bytes, but never below 1280 x 720's area.
 _SHRINK_TO_BYTES = 2**30
@@ -37,7 +40,7 @@ def kept_size(count: int, width: int, height: int, may_shrink: bool) -> tuple[in
 class FrameStore:
     """An array of frames, filled in order. It takes its size from the first, since a stream may change it."""
 
-    def __init__(self, stream: Any, may_shrink: bool) -> None:
+    def __init__(self, stream: "VideoStream", may_shrink: bool) -> None:
         from av.video.reformatter import VideoReformatter
 
         self.stated_size, self.aspect = (stream.width, stream.height), stream.sample_aspect_ratio or 1
@@ -51,7 +54,7 @@ class FrameStore:
         self.stamps: list[int] = []
         self.size = self._size(*self.stated_size)
 
-    def add(self, frame: Any, stamp: int) -> None:
+    def add(self, frame: "VideoFrame", stamp: int) -> None:
         if not self.stamps:
             self.size = self._size(frame.width, frame.height)
             self.turns, self.mirrored = _orientation(frame)
@@ -64,7 +67,7 @@ class FrameStore:
     def _size(self, width: int, height: int) -> tuple[int, int]:
         return kept_size(self.count, max(1, round(width * self.aspect)), height, self.may_shrink)
 
-    def _rgb(self, frame: Any) -> np.ndarray:
+    def _rgb(self, frame: "VideoFrame") -> np.ndarray:
         width, height = self.size
         options: dict[str, Any] = {"width": width, "height": height}
         if self.size != (frame.width, frame.height):
@@ -77,7 +80,7 @@ class FrameStore:
         return pixels[..., :3] if pixels[..., 3].min() == 255 else np.asarray(to_rgb(Image.fromarray(pixels)))
 
 
-def _orientation(frame: Any) -> tuple[int, bool]:
+def _orientation(frame: "VideoFrame") -> tuple[int, bool]:
     """The quarter turns counterclockwise that show a frame, and whether it is flipped upside down before them."""
     stored = frame.side_data.get("DISPLAYMATRIX")
     if stored is None:

@@ -8,13 +8,18 @@ from array import array
 from collections.abc import Iterator
 from fractions import Fraction
 from itertools import chain, count, islice
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ...configs.errors import InputError
-from ..limits import enforce, limits
+from ..core.limits import enforce, limits
+from .container import unit_of
 from .sampling import Timeline
+
+if TYPE_CHECKING:
+    from av import VideoStream
+    from av.container import InputContainer
 
 _USUAL_RATE = 25  # For a file that states neither a rate nor durations.
 _HEAD = 32  # The packets that must show a constant rate. Up to half of them may be out of order.
@@ -44,10 +49,10 @@ class Frames:
 class Index(Frames):
     """The frames of any stream, from a pass over all its packets."""
 
-    def __init__(self, container: Any, stream: Any) -> None:
+    def __init__(self, container: "InputContainer", stream: "VideoStream") -> None:
         stamps, keys = array("q"), array("q")
         self.skipped = unstamped = length = 0
-        latest, longest = -math.inf, float(limits.video_seconds / stream.time_base)
+        latest, longest = -math.inf, float(limits.video_seconds / unit_of(stream))
         for number, packet in enumerate(packets_of(container, stream)):
             stamp = packet.pts
             if packet.is_keyframe:
@@ -61,7 +66,7 @@ class Index(Frames):
                 if stamp > latest:
                     latest, length = stamp, packet.duration
                     if stamp - stamps[0] > longest:
-                        check_duration((stamp - stamps[0]) * stream.time_base, "it lasts at least")
+                        check_duration((stamp - stamps[0]) * unit_of(stream), "it lasts at least")
         if not stamps and not unstamped:
             raise InputError("the file has no frames. Check that it is a complete video file.")
 
@@ -72,12 +77,12 @@ class Index(Frames):
             super().__init__(0, len(self.stamps), 1 / Fraction(rate))
         else:
             self.stamps = np.unique(stamps)
-            super().__init__(int(self.stamps[0]), int(self.stamps[-1]) + (length or _step(stream)), stream.time_base)
+            super().__init__(int(self.stamps[0]), int(self.stamps[-1]) + (length or _step(stream)), unit_of(stream))
         self.keys = np.unique(keys or [self.first])
         self.timeline = Timeline(self.seconds(self.stamps), self.duration)
 
-    def find(self, chosen: list[int]) -> list[Place]:
-        stamps = self.stamps[chosen]
+    def find(self, indices: list[int]) -> list[Place]:
+        stamps = self.stamps[indices]
         keys = self.keys[(np.searchsorted(self.keys, stamps, side="right") - 1).clip(min=0)]
         return list(map(Place, stamps.tolist(), keys.tolist()))
 
@@ -88,16 +93,16 @@ class Grid(Frames):
     `find` checks that each chosen frame is where that rate puts it.
     """
 
-    def __init__(self, container: Any, stream: Any, first: int, last: Any, frames: int) -> None:
-        super().__init__(first, last.pts + (last.duration or _step(stream)), stream.time_base)
+    def __init__(self, container: "InputContainer", stream: "VideoStream", first: int, last: Any, frames: int) -> None:
+        super().__init__(first, last.pts + (last.duration or _step(stream)), unit_of(stream))
         self.container, self.stream, self.step = container, stream, (last.pts - first) / (frames - 1)
         self.timeline = Timeline(np.arange(frames) * (self.step * float(self.unit)), self.duration)
 
-    def find(self, chosen: list[int]) -> list[Place] | None:
+    def find(self, indices: list[int]) -> list[Place] | None:
         """None if a frame is not there, or if reading every packet is cheaper."""
-        budget = len(self.timeline) - _PROBE_COST * len(chosen)
+        budget = len(self.timeline) - _PROBE_COST * len(indices)
         places, slack = [], _slack(self.step)
-        for expected in (self.first + position * self.step for position in chosen):
+        for expected in (self.first + position * self.step for position in indices):
             key = 0
             for packet in packets_from(self.container, self.stream, int(expected + slack), self.first):
                 budget -= 1
@@ -113,9 +118,9 @@ class Grid(Frames):
         return places
 
 
-def guess_grid(container: Any, stream: Any) -> Grid | None:
+def guess_grid(container: "InputContainer", stream: "VideoStream") -> Grid | None:
     """The stream's `Grid`, if it has one."""
-    length = stream.duration or (container.duration or 0) / 1_000_000 / stream.time_base
+    length = stream.duration or (container.duration or 0) / 1_000_000 / unit_of(stream)
     step = _step(stream)
     if length < _PROBE_COST * _HEAD * step or not can_seek(container):
         return None
@@ -140,17 +145,17 @@ def guess_grid(container: Any, stream: Any) -> Grid | None:
     return Grid(container, stream, first, last, steps + 1)
 
 
-def can_seek(container: Any) -> bool:
+def can_seek(container: "InputContainer") -> bool:
     """Whether the format has times to seek by, and frames that do not depend on all earlier ones."""
     return container.format.name.partition(",")[0] in ("mov", "matroska", "avi", "mpegts", "mpeg", "flv", "asf")
 
 
-def packets_from(container: Any, stream: Any, stamp: int, first: int) -> Iterator[Any]:
+def packets_from(container: "InputContainer", stream: "VideoStream", stamp: int, first: int) -> Iterator[Any]:
     """The packets from a keyframe that is shown no later than `stamp`. There are none if seeking finds no such one."""
     import av
 
     # A demuxer may seek by decoding time, or without regard to keyframes, and so land too late.
-    second = max(1, int(1 / stream.time_base))
+    second = max(1, int(1 / unit_of(stream)))
     for target in chain([stamp], (stamp - second * 2**doublings for doublings in count())):
         try:
             container.seek(target, stream=stream)
@@ -170,13 +175,13 @@ def check_duration(seconds: float, subject: str = "it lasts") -> None:
     enforce("video_seconds", seconds, subject, "Cut it into parts")
 
 
-def packets_of(container: Any, stream: Any) -> Iterator[Any]:
+def packets_of(container: "InputContainer", stream: "VideoStream") -> Iterator[Any]:
     return (packet for packet in container.demux(stream) if packet.size)
 
 
-def _step(stream: Any) -> Fraction:
+def _step(stream: "VideoStream") -> Fraction:
     """The stated distance between two stamps."""
-    return 1 / (Fraction(stream.average_rate or stream.guessed_rate or _USUAL_RATE) * stream.time_base)
+    return 1 / (Fraction(stream.average_rate or stream.guessed_rate or _USUAL_RATE) * unit_of(stream))
 
 
 def _slack(step: float | Fraction) -> float:

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoProcessor
 
-from polyvlm._registry import FAMILIES
-from polyvlm.processors.options import TextOptions
+from polyvlm.loading.registry import FAMILIES
+from polyvlm.processors.core.options import TextOptions
 
 from ..helpers import assert_close, encode, official_shapes, pattern, read_json
 from ..tiny import TINY_MODELS
@@ -69,13 +69,14 @@ def test_golden_case_by_case(golden):
         check(model, encode(processor, case["messages"], **arguments(case)), [case], expected)
 
 
+@pytest.mark.slow
 def test_golden_as_one_left_padded_batch(golden):
     model, processor, cases, expected = golden
     plain = [case for case in cases if not case.get("processor_kwargs")]
     check(model, encode(processor, [case["messages"] for case in plain]), plain, expected)
 
     # One call has one set of options, so the batch of all cases is put together from its rows.
-    rows = [processor._encode_conversation(case["messages"], **arguments(case)) for case in cases]
+    rows = [processor.encode_conversation(case["messages"], **arguments(case)) for case in cases]
     check(
         model, TextOptions(padding_side="left", return_tensors="pt").batch(rows, processor.tokenizer), cases, expected
     )

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoProcessor
+from transformers import AutoModelForCausalLM
 
 from polyvlm import InputError
+from polyvlm.loading.load import load_processor
 
 from ..helpers import assert_close, encode, read_json, tensors_in
 from ..tiny.base import randomize
@@ -29,7 +30,7 @@ def test_saved_model_and_processor_reload(tiny, tmp_path):
     assert not any(report.values())
     assert tensors_in(tmp_path).keys() == tensors_in(tiny.folder).keys()
     assert read_json(tmp_path / "config.json") == read_json(tiny.folder / "config.json") | {"torch_dtype": "float32"}
-    reloaded = model(**encode(AutoProcessor.from_pretrained(tmp_path), tiny.conversations())).logits
+    reloaded = model(**encode(load_processor(str(tmp_path)), tiny.conversations())).logits
     assert torch.equal(reloaded, tiny.model(**tiny.inputs(tiny.conversations())).logits)
 
 

@@ -62,7 +62,8 @@ def test_streamer(tiny):
 
 @pytest.mark.parametrize("batch_size", [1, 2])
 def test_pipeline(tiny, batch_size):
-    pipe = pipeline("image-text-to-text", model=str(tiny.folder), device="cpu")
+    parts = {"model": tiny.model, "processor": tiny.processor} if tiny.model.config.stock_class else {}
+    pipe = pipeline("image-text-to-text", **{"model": str(tiny.folder)} | parts, device="cpu")
     groups = [[image(90, 60, 1), image(30, 140, 2)]] + [[video(2, 1), video(3, 2)]] * ("video" in tiny.modalities)
     for parts in groups:
         chats = [[user(part, "What is it?")] for part in parts]
@@ -93,7 +94,7 @@ def test_a_placeholder_that_the_model_writes_is_text(tiny, mode):
     with_image = tiny.inputs(tiny.conversations()[0])
     placeholder = int(with_image.input_ids[with_image.mm_token_type_ids > 0][0])
     if placeholder >= len(tiny.model.lm_head.weight):
-        placeholder = tiny.processor.tokenizer.convert_tokens_to_ids(tiny.processor._markers["image"])
+        placeholder = tiny.processor.tokenizer.convert_tokens_to_ids(tiny.processor.markers["image"])
     for inputs in (with_image, tiny.inputs([user("Hello")])):
         bias = {"logits_processor": [lambda _, scores: scores.index_fill(1, torch.tensor([placeholder]), 100.0)]}
         assert tiny.model.generate(**inputs, **GREEDY, **mode, **bias)[0, -5:].tolist() == [placeholder] * 5

@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from polyvlm import InputError
-from polyvlm.modeling.backbone import MAIN_INPUTS
+from polyvlm.modeling.core.backbone import MAIN_INPUTS
 
 from ..helpers import GREEDY, assert_close, user, without
 
@@ -67,7 +67,7 @@ def test_image_only_model(tiny):
             model(**tiny.inputs(tiny.conversations()[1]))
 
 
-def test_faults(tiny):
+def test_errors(tiny):
     with pytest.raises(InputError, match="smell"):
         tiny.load(modalities=("smell",))
     batch = tiny.inputs(tiny.conversations())

@@ -1,4 +1,4 @@
-"""Tokens and features agree at every size, and where they do not, the row is named."""
+"""Tokens and features agree at every size, and where they do not, the sequence is named."""
 
 import random
 
@@ -7,7 +7,7 @@ import torch
 
 from polyvlm import InputError
 from polyvlm.configs.base import TOKEN_TYPES
-from polyvlm.modeling.backbone import MAIN_INPUTS
+from polyvlm.modeling.core.backbone import MAIN_INPUTS
 
 from ..helpers import GREEDY, image, user, video, without
 
@@ -44,28 +44,28 @@ def run(request, tiny):
 def test_spans_without_media(tiny, run):
     batch = tiny.inputs([[user("Hello")], [user(image(50, 50))]])
     for inputs in (without(batch, "pixel_values"), {name: batch[name] for name in PER_TOKEN[:2]}):
-        with pytest.raises(InputError, match=r"row 1: .* placeholders but no image"):
+        with pytest.raises(InputError, match=r"sequence 1: .* placeholders but no image"):
             run(**inputs)
 
 
 def test_media_without_spans(tiny, run):
-    with pytest.raises(InputError, match=r"row 0: .* no placeholders"):
+    with pytest.raises(InputError, match=r"sequence 0: .* no placeholders"):
         run(**{**tiny.inputs([user(image(50, 50))]), **tiny.inputs([user("Hello")])})
 
 
-def test_a_row_cannot_take_the_picture_of_another(tiny, run):
+def test_a_sequence_cannot_take_the_image_of_another(tiny, run):
     batch = tiny.inputs([[user(image(50, 50))], [user("Hello")]])
-    with pytest.raises(InputError, match="row 0"):
+    with pytest.raises(InputError, match="sequence 0"):
         run(**{**batch, **{name: batch[name].flip(0) for name in PER_TOKEN}})
 
 
 @pytest.mark.parametrize("dropped", [(), ("batch_num_images",)], ids=["with counts", "without"])
-def test_totals_that_agree_do_not_hide_rows_that_do_not(tiny, run, dropped):
+def test_totals_that_agree_do_not_hide_sequences_that_do_not(tiny, run, dropped):
     batch = tiny.inputs([[user(image(50, 50, seed), "Hello")] for seed in range(2)])
     last = int(batch.mm_token_type_ids[0].nonzero().max())
     for name in ("input_ids", "mm_token_type_ids"):
         batch[name][1, last + 1], batch[name][0, last] = batch[name][0, last].item(), batch[name][0, last + 1].item()
-    with pytest.raises(InputError, match="row 0"):
+    with pytest.raises(InputError, match="sequence 0"):
         run(**without(batch, *dropped))
 
 
@@ -79,13 +79,13 @@ def test_token_types_must_fit_the_ids(tiny, run):
 
 def test_a_modality_that_the_family_lacks(tiny, run):
     for modality in TOKEN_TYPES.keys() - set(tiny.modalities):
-        with pytest.raises(InputError, match=f"row 1: this model takes no {modality}"):
+        with pytest.raises(InputError, match=f"sequence 1: this model takes no {modality}"):
             tiny.inputs([[user("Hello")], [user({"type": modality, "path": "clip"})]])
         with pytest.raises(InputError, match=f"takes no {modality}"):
             run(**tiny.inputs([user("Hello")]), **{MAIN_INPUTS[modality]: torch.zeros(1, 4)})
 
 
-def test_the_processor_pairs_markers_and_media_per_row(tiny):
+def test_the_processor_pairs_markers_and_media_per_sequence(tiny):
     parts = [image(90, 60, 1), image(30, 50, 2)]
     chats = [[user(*parts)], [user("Hello")]]
     prompts = tiny.processor.apply_chat_template(chats, add_generation_prompt=True)
@@ -94,7 +94,7 @@ def test_the_processor_pairs_markers_and_media_per_row(tiny):
         made = tiny.processor(text=prompts, images=images, return_tensors="pt")
         torch.testing.assert_close(dict(made), dict(tiny.inputs(chats)))
     for images in ([[first], [second]], None):
-        with pytest.raises(InputError, match="row 0: the prompt has 2 image marker"):
+        with pytest.raises(InputError, match="sequence 0: the prompt has 2 image marker"):
             tiny.processor(text=prompts, images=images)
 
 

@@ -11,7 +11,7 @@ from ..helpers import assert_close, count_calls, image, read_json, reply, user, 
 
 @pytest.fixture
 def batch(tiny):
-    return ChatCollator(tiny.processor)(tiny.training_rows())
+    return ChatCollator(tiny.processor)(tiny.training_examples())
 
 
 def standard_loss(logits, labels, **options):
@@ -27,7 +27,9 @@ def gradients(model):
 def trainer(tiny, model, folder, **settings):
     defaults = {"max_steps": 1, "optim": "sgd", "learning_rate": 0.1, "save_strategy": "no", "use_cpu": True}
     arguments = TrainingArguments(folder, disable_tqdm=True, **defaults | settings)
-    return Trainer(model, arguments, data_collator=ChatCollator(tiny.processor), train_dataset=tiny.training_rows()[:6])
+    return Trainer(
+        model, arguments, data_collator=ChatCollator(tiny.processor), train_dataset=tiny.training_examples()[:6]
+    )
 
 
 @pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}], ids=str)
@@ -55,6 +57,7 @@ def test_the_head_sees_labelled_positions_only(tiny, batch):
         assert_close(full.loss, output.loss, 1e-5)
 
 
+@pytest.mark.slow
 def test_accumulating_gradients_equals_one_large_batch(tiny, tmp_path):
     whole, in_parts = tiny.load(), tiny.load()
     trainer(tiny, whole, tmp_path, per_device_train_batch_size=6).train()
@@ -71,7 +74,7 @@ def test_label_smoothing_shifts_the_labels(tiny, batch, tmp_path):
 
 
 def test_evaluation_gives_metrics_the_logits_alone(tiny, batch, tmp_path):
-    rows = tiny.training_rows()
+    rows = tiny.training_examples()
     result = trainer(tiny, tiny.load(), tmp_path, per_device_eval_batch_size=len(rows)).predict(rows)
     expected = tiny.model(**batch)
     assert_close(torch.from_numpy(result.predictions), expected.logits)
@@ -86,17 +89,18 @@ def test_labels_are_exactly_the_replies_and_their_end_tokens(tiny):
     for labels, ids, count in zip(batch["labels"], batch["input_ids"], (3, 1), strict=True):
         assert labels[labels != -100].equal(ids[labels != -100])
         assert tiny.processor.decode(labels[labels != -100]) == "".join(
-            r + tiny.spec.end_token for r in replies[:count]
+            tiny.spec.reply_prefix + r + tiny.spec.end_token for r in replies[:count]
         )
 
 
 def test_nothing_to_learn_is_refused(tiny, batch):
-    with pytest.raises(InputError, match="row 1 of the batch: it has no reply"):
-        ChatCollator(tiny.processor)([tiny.training_rows()[0], {"messages": [user("Hello")]}])
+    with pytest.raises(InputError, match="example 1 of the batch: it has no reply"):
+        ChatCollator(tiny.processor)([tiny.training_examples()[0], {"messages": [user("Hello")]}])
     with pytest.raises(InputError, match="nothing to learn"):
         tiny.model(**{**batch, "labels": torch.full_like(batch["labels"], -100)})
 
 
+@pytest.mark.slow
 def test_trainer_resumes_from_the_official_names(tiny, tmp_path):
     unbroken, resumed = tiny.load(), tiny.load()
     settings = {"max_steps": 2, "per_device_train_batch_size": 1, "save_strategy": "steps", "save_steps": 1}

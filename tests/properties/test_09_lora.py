@@ -6,7 +6,7 @@ from peft import PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from polyvlm import ChatCollator, InputError, lora_config
-from polyvlm.training.lora import PARTS
+from polyvlm.configs.defaults import PARTS
 
 from ..helpers import assert_close, without
 
@@ -25,7 +25,7 @@ def adapted(tiny, part):
 
 @pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}], ids=str)
 def test_every_adapter_gets_a_gradient(tiny, checkpointing):
-    batch = ChatCollator(tiny.processor)(tiny.training_rows())
+    batch = ChatCollator(tiny.processor)(tiny.training_examples())
     for part in parts_of(tiny):
         model = adapted(tiny, part).train()
         if checkpointing:
@@ -41,8 +41,9 @@ def test_every_adapter_gets_a_gradient(tiny, checkpointing):
         assert output.image_outputs.last_hidden_state.requires_grad == (part == "vision")
 
 
+@pytest.mark.slow
 def test_merged_and_reloaded_equal_the_adapter(tiny, tmp_path):
-    batch = without(ChatCollator(tiny.processor)(tiny.training_rows()), "labels")
+    batch = without(ChatCollator(tiny.processor)(tiny.training_examples()), "labels")
     for part in parts_of(tiny):
         model = adapted(tiny, part).eval()
         expected = model(**batch).logits

@@ -25,6 +25,8 @@ class Tiny:
     extra_contents: Callable = tuple
     # Whether the decoder needs the ids: then it takes no bare embeddings, and its vocabulary is fixed.
     routes_by_ids: bool = False
+    # What the model writes between the generation prompt and its reply.
+    reply_prefix: str = ""
 
 
 def sizes(width, inner, layers, heads, **rest):

@@ -1,7 +1,7 @@
 # ruff: noqa: RUF001 (the tokens are spelled with full-width bars)
 from transformers import TokenizersBackend
 
-from polyvlm.processors.deepseek_v4 import DeepseekV4VisionProcessor
+from polyvlm.processors.deepseek_v4.processor import DeepseekV4VisionProcessor
 
 from .base import Tiny, byte_level_tokenizer
 
@@ -10,7 +10,7 @@ ROLES = ("<｜User｜>", "<｜Assistant｜>", "<｜latest_reminder｜>")
 
 
 def build(**overrides):
-    """Every kind of layer, a window shorter than a picture, and an indexer that has to choose."""
+    """Every kind of layer, a window shorter than an image, and an indexer that has to choose."""
     backend = byte_level_tokenizer([START, END, IMAGE], [*ROLES, "<think>", "</think>", "｜DSML｜"])
     tokenizer = TokenizersBackend(tokenizer_object=backend, bos_token=START, eos_token=END, pad_token=END)
     pictures = {

@@ -7,8 +7,8 @@ import sentencepiece
 from tokenizers import AddedToken
 from transformers import GotOcr2ImageProcessor
 
-from polyvlm.processors.intern_s1 import InternS1Processor
-from polyvlm.processors.intern_s1_tokenizer import InternS1Tokenizer
+from polyvlm.processors.intern_s1.processor import InternS1Processor
+from polyvlm.processors.intern_s1.tokenizer import InternS1Tokenizer
 
 from .base import Tiny, byte_level_tokenizer, sizes
 

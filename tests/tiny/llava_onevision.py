@@ -1,6 +1,6 @@
 from transformers import LlavaOnevisionImageProcessor, LlavaOnevisionVideoProcessor, TokenizersBackend
 
-from polyvlm.processors.llava_onevision import LlavaOnevisionProcessor
+from polyvlm.processors.llava_onevision.processor import LlavaOnevisionProcessor
 
 from .base import Tiny, byte_level_tokenizer, sizes
 

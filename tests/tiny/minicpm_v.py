@@ -1,8 +1,8 @@
 from functools import partial
 
-from polyvlm.processors.minicpm_v import IMAGE_MARKER, MiniCPMOProcessor, MiniCPMVProcessor
-from polyvlm.processors.minicpm_v_slicing import MiniCPMVImageProcessor
-from polyvlm.processors.minicpm_v_tokenizer import LlamaTokenizerWrapper, MiniCPMOTokenizer, MiniCPMVTokenizer
+from polyvlm.processors.minicpm_v.processor import IMAGE_MARKER, MiniCPMOProcessor, MiniCPMVProcessor
+from polyvlm.processors.minicpm_v.slicing import MiniCPMVImageProcessor
+from polyvlm.processors.minicpm_v.tokenizer import LlamaTokenizerWrapper, MiniCPMOTokenizer, MiniCPMVTokenizer
 
 from .base import Tiny, byte_level_tokenizer, sentencepiece_tokenizer
 

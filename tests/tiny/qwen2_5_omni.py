@@ -4,7 +4,7 @@ from functools import partial
 import numpy as np
 from transformers import Qwen2VLImageProcessor, Qwen2VLVideoProcessor, TokenizersBackend, WhisperFeatureExtractor
 
-from polyvlm.processors.qwen2_5_omni import Qwen2_5OmniProcessor
+from polyvlm.processors.qwen2_5_omni.processor import Qwen2_5OmniProcessor
 
 from .base import Tiny, byte_level_tokenizer, sizes
 
@@ -27,16 +27,16 @@ def samples(seconds, seed=0):
     return (0.3 * np.sin(900 * (seed + 1) * time * (1 + time)) + 0.02 * noise).astype(np.float32)
 
 
-def sound(seconds, seed=0):
+def audio_part(seconds, seed=0):
     return {"type": "audio", "audio": samples(seconds, seed)}
 
 
-def contents_with_sound():
+def contents_with_audio():
     frames = np.random.default_rng(0).integers(0, 256, (6, 28, 56, 3), dtype=np.uint8)
     clip = {"type": "video", "video": frames, "max_pixels": 56 * 56, "use_audio_in_video": True}
     return [
-        [sound(0.3, 1), "and", sound(2.2, 2)],
-        [clip | {"audio_track": samples(2.5, 3)}, sound(0.1, 4), clip, "Which has sound?"],
+        [audio_part(0.3, 1), "and", audio_part(2.2, 2)],
+        [clip | {"audio_track": samples(2.5, 3)}, audio_part(0.1, 4), clip, "Which has sound?"],
     ]
 
 
@@ -82,7 +82,7 @@ def real_config(checkpoints, **text):
 COMMON = {
     "end_token": "<|im_end|>",
     "control_texts": ("<|IMAGE|>", "<|AUDIO|>", "<|VIDEO|>", "<|vision_bos|>", "<|im_end|>"),
-    "extra_contents": contents_with_sound,
+    "extra_contents": contents_with_audio,
 }
 MODELS = [
     Tiny(

@@ -5,12 +5,7 @@ from peft import get_peft_model
 from transformers import Trainer, TrainingArguments
 
 from polyvlm import ChatCollator, lora_config
-from polyvlm.training.lora import PARTS
-
-from ..tiny import TINY_MODELS
-
-# One model of each kind. The others have the same modules as one of these.
-NAMES = [name for name in TINY_MODELS if not name.endswith(("-2.5", "-2.6", "-4.0", "-thinker", "-mini"))]
+from polyvlm.configs.defaults import PARTS
 
 
 def tuned(tiny, tuning):
@@ -24,11 +19,11 @@ def tuned(tiny, tuning):
     return model.train()
 
 
-def train(model, tiny, folder, rows, parts=1, steps=1, packing=True, **settings):
-    """The weights after `steps` of the stock `Trainer`, on `parts` batches of `rows` each. The fourth row is text."""
+def train(model, tiny, folder, examples, parts=1, steps=1, packing=True, **settings):
+    """The weights after `steps` of `Trainer`, on `parts` batches of `examples` each. The fourth example is text."""
     arguments = TrainingArguments(
         folder,
-        per_device_train_batch_size=rows,
+        per_device_train_batch_size=examples,
         gradient_accumulation_steps=parts,
         max_steps=steps,
         optim="sgd",
@@ -39,6 +34,6 @@ def train(model, tiny, folder, rows, parts=1, steps=1, packing=True, **settings)
         disable_tqdm=True,
         **settings,
     )
-    data = tiny.training_rows()
+    data = tiny.training_examples()
     Trainer(model, arguments, ChatCollator(tiny.processor, packing=packing), [*data[:4], *data[-4:]]).train()
     return model.state_dict()

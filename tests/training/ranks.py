@@ -15,23 +15,26 @@ from trl.trainer.utils import add_fused_lm_head
 from polyvlm import ChatCollator
 
 from ..helpers import Checkpoint
-from ..tiny import TINY_MODELS
-from .common import NAMES, train, tuned
+from ..tiny import NAMES, TINY_MODELS
+from .common import train, tuned
 
 # With a frozen decoder, a rank that has only text must still go back through it, as the other does.
 CASES = (("ddp", "full"), ("ddp", "lora"), ("fsdp", "full"), ("fsdp", "lora"), ("fsdp", "vision-lora"))
 
 
 def steps(tiny):
-    """Per step, each rank's rows: text against every kind of media, then a picture against video or sound."""
-    rows = tiny.training_rows()
-    return [([rows[3]], [rows[4], rows[-1]]), ([rows[0]], [rows[-2] if "audio" in tiny.modalities else rows[1]])]
+    """Per step, each rank's examples: text against every kind of media, then an image against video or audio."""
+    examples = tiny.training_examples()
+    return [
+        ([examples[3]], [examples[4], examples[-1]]),
+        ([examples[0]], [examples[-2] if "audio" in tiny.modalities else examples[1]]),
+    ]
 
 
 def accumulate(model, tiny, ranks, packing=False, **options):
-    """The gradients of the summed loss over all steps, on the rows of `ranks`."""
+    """The gradients of the summed loss over all steps, on the examples of `ranks`."""
     for step in steps(tiny):
-        batch = ChatCollator(tiny.processor, packing=packing)([row for rank in ranks for row in step[rank]])
+        batch = ChatCollator(tiny.processor, packing=packing)([example for rank in ranks for example in step[rank]])
         model(**batch, num_items_in_batch=10 * len(ranks), **options).loss.backward()
 
 
@@ -79,7 +82,7 @@ def run_special_cases(checkpoints, rank, folder):
     model = tuned(tiny, "full")
     model.activation_checkpointing_enable({"use_reentrant": True})
     wrapped = DistributedDataParallel(model)
-    batch = ChatCollator(tiny.processor)([tiny.training_rows()[3 * rank]])
+    batch = ChatCollator(tiny.processor)([tiny.training_examples()[3 * rank]])
     for _ in range(2):  # DDP reports a missing gradient in the next step.
         wrapped(**batch, num_items_in_batch=10).loss.backward()
     results["reentrant"] = gradients(model)
@@ -90,7 +93,7 @@ def run_special_cases(checkpoints, rank, folder):
     accumulate(shard(model), tiny, [rank], fused_lm_head=True)
     results["trl"] = gradients(model)
 
-    results["trainer"] = train(tiny.load(), tiny, folder, rows=1, parts=2, steps=2, activation_checkpointing=True)
+    results["trainer"] = train(tiny.load(), tiny, folder, examples=1, parts=2, steps=2, activation_checkpointing=True)
     model = shard(tiny.load(), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
     with torch.no_grad():
         results["bfloat16"] = model(**ChatCollator(tiny.processor)(steps(tiny)[0][rank])).logits

@@ -1,11 +1,13 @@
-"""Writing rows, calling `polyvlm train` on them, and comparing what it leaves."""
+"""Writing examples, calling `polyvlm train` on them, and comparing what it leaves."""
 
 import json
 from pathlib import Path
 
+import pytest
 import torch
 
 from polyvlm.cli.main import main
+from polyvlm.training import callbacks
 
 from ..helpers import tensors_in
 
@@ -14,16 +16,16 @@ def chat(question, answer="Yes.", **columns):
     return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}], **columns}
 
 
-def write_rows(path, rows):
-    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+def write_examples(path, examples):
+    Path(path).write_text("".join(json.dumps(example) + "\n" for example in examples))
 
 
-def command(model, out, options="", data="rows.jsonl"):
+def command(model, out, options="", data="examples.jsonl"):
     """One step unless `options` say otherwise, since the last of two equal options counts."""
     return ["train", str(model), data, "--out", str(out), *f"--max-steps 1 --lr 0.01 {options}".split()]
 
 
-def train(model, out, options="", data="rows.jsonl"):
+def train(model, out, options="", data="examples.jsonl"):
     return main(command(model, out, options, data))
 
 
@@ -35,3 +37,23 @@ def assert_same_weights(actual, expected, tolerance=0):
 
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def interrupt(model, out, options, step):
+    """Train until the checkpoint of `step` is written but not sealed."""
+    seal = callbacks.seal
+
+    def seal_or_stop(checkpoint):
+        if checkpoint.name == f"checkpoint-{step}":
+            raise OSError("stopped")
+        seal(checkpoint)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(callbacks, "seal", seal_or_stop)
+        assert train(model, out, options) == 1
+
+
+def assert_same_run(actual, expected):
+    assert_same_weights(actual, expected)
+    for name in ("training.json", "loss.png"):
+        assert Path(actual, name).read_bytes() == Path(expected, name).read_bytes()

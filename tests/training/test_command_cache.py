@@ -5,21 +5,21 @@ import torch
 from peft import get_peft_model
 
 from polyvlm import ChatCollator, lora_config
-from polyvlm.cli import train_run
 from polyvlm.modeling.layers.encoder import EncoderBlock
+from polyvlm.training import run as train_run
 from polyvlm.training.feature_cache import FeatureCache, ItemCollator
 
-from ..helpers import assert_close, count_calls, image, picture, reply, user
+from ..helpers import assert_close, count_calls, image, pil_image, reply, user
 from .runs import assert_same_weights, train
 
 PICTURES = [{"messages": [user(image(40, 40, seed), "?"), reply("A")]} for seed in range(3)]
 
 
 def with_cache(tiny, model, budget=2**30, **options):
-    """The cache on `model`, and a function from rows to their loss through it."""
-    cache, collator = FeatureCache(model, budget), ItemCollator(tiny.processor, **options)
+    """The cache on `model`, and a function from examples to their loss through it."""
+    cache, collator = FeatureCache(model, budget).attach(), ItemCollator(tiny.processor, **options)
     collator.frozen = cache.modalities
-    return cache, lambda rows: model(**collator(rows)).loss
+    return cache, lambda examples: model(**collator(examples)).loss
 
 
 def lora(tiny, parts="language"):
@@ -28,19 +28,19 @@ def lora(tiny, parts="language"):
 
 
 def test_hits_and_misses_give_the_loss_of_pixels(tiny):
-    model, rows = tiny.load().requires_grad_(False), tiny.training_rows()
+    model, examples = tiny.load().requires_grad_(False), tiny.training_examples()
     model.get_decoder().requires_grad_(True)
-    batch = ChatCollator(tiny.processor)(rows)
+    batch = ChatCollator(tiny.processor)(examples)
     expected = model(**batch)
     outputs = [expected[f"{name}_outputs"] for name in tiny.modalities]
     assert not any(features.requires_grad for output in outputs for features in output.pooler_output)
 
     for block in (module for module in model.modules() if isinstance(module, EncoderBlock)):
-        block.drop_path = 0.5
+        block.drop_path.p = 0.5
     cache, loss = with_cache(tiny, model.train(), packing=True)
-    state, missed = torch.get_rng_state(), loss(rows)
+    state, missed = torch.get_rng_state(), loss(examples)
     calls = [count_calls(model.get_encoder(name)) for name in tiny.modalities]
-    assert (cache.modalities, loss(rows), any(calls)) == (set(tiny.modalities), missed, False)
+    assert (cache.modalities, loss(examples), any(calls)) == (set(tiny.modalities), missed, False)
     assert_close(missed, expected.loss)
     assert all(module.training for module in model.modules())
     assert torch.get_rng_state().equal(state)
@@ -51,24 +51,24 @@ def test_hits_and_misses_give_the_loss_of_pixels(tiny):
 )
 def test_what_is_trained_is_not_cached(checkpoints, part, frozen):
     omni = checkpoints("qwen2.5-omni")
-    model, rows = lora(omni, part), omni.training_rows()
+    model, examples = lora(omni, part), omni.training_examples()
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    expected = torch.autograd.grad(model(**ChatCollator(omni.processor)(rows)).loss, trained)
+    expected = torch.autograd.grad(model(**ChatCollator(omni.processor)(examples)).loss, trained)
     cache, loss = with_cache(omni, model)
-    loss(rows)
+    loss(examples)
     assert cache.modalities == frozen
-    assert_close(torch.autograd.grad(loss(rows), trained), expected)
+    assert_close(torch.autograd.grad(loss(examples), trained), expected)
 
 
 def test_a_changed_file_is_a_miss(onevision, tmp_path):
     model, path = lora(onevision), tmp_path / "a.png"
     _, loss = with_cache(onevision, model)
-    rows = [{"messages": [user({"type": "image", "path": str(path)}), reply("A")]}]
+    examples = [{"messages": [user({"type": "image", "path": str(path)}), reply("A")]}]
     losses = []
     for seed in range(2):
-        picture(40, 40, seed).save(path)
-        losses.append(loss(rows))
-        assert_close(losses[-1], model(**ChatCollator(onevision.processor)(rows)).loss)
+        pil_image(40, 40, seed).save(path)
+        losses.append(loss(examples))
+        assert_close(losses[-1], model(**ChatCollator(onevision.processor)(examples)).loss)
     assert abs(losses[0] - losses[1]) > 1e-3
 
 
@@ -81,7 +81,7 @@ def test_a_full_cache_keeps_what_it_has(onevision):
     assert (len(calls), cache.size, later) == (3 + 1 + 1, 2 * size, [first, first])
 
 
-def test_the_command_encodes_each_picture_once(model, rows, monkeypatch):
+def test_the_command_encodes_each_image_once(model, examples, monkeypatch):
     load_model, calls = train_run.load_model, []
 
     def load_and_watch(*arguments):

@@ -11,8 +11,9 @@ import torch
 from polyvlm import ChatCollator
 
 from ..helpers import ROOT, assert_close
+from ..tiny import NAMES
 from . import ranks
-from .common import NAMES, train, tuned
+from .common import train, tuned
 from .ranks import CASES, accumulate, gradients, steps
 
 pytestmark = pytest.mark.slow
@@ -56,7 +57,7 @@ def test_gradients_equal_those_of_one_process(results, alone, name, strategy, tu
 
 def test_trainer_reaches_the_weights_of_one_process(results, checkpoints, tmp_path):
     tiny = checkpoints("qwen2.5-omni")
-    expected = train(tiny.load(), tiny, tmp_path, rows=4, steps=2, packing=False)
+    expected = train(tiny.load(), tiny, tmp_path, examples=4, steps=2, packing=False)
     for found in results:
         assert_close(found["trainer"], expected, 1e-5)
 
@@ -64,8 +65,8 @@ def test_trainer_reaches_the_weights_of_one_process(results, checkpoints, tmp_pa
 @pytest.mark.parametrize("name", NAMES)
 def test_a_sharded_model_evaluates(results, checkpoints, name):
     tiny = checkpoints(name)
-    for found, rows in zip(results, steps(tiny)[0], strict=True):
-        assert_close(found[name]["evaluation"], tiny.model(**ChatCollator(tiny.processor)(rows)).loss, 1e-5)
+    for found, examples in zip(results, steps(tiny)[0], strict=True):
+        assert_close(found[name]["evaluation"], tiny.model(**ChatCollator(tiny.processor)(examples)).loss, 1e-5)
 
 
 def test_trls_head_on_a_sharded_model(results, alone):
@@ -77,8 +78,8 @@ def test_ddp_may_look_for_unused_parameters(results, alone):
 
 
 def test_ddp_with_reentrant_checkpointing(results, onevision):
-    model, rows = tuned(onevision, "full"), onevision.training_rows()
-    model(**ChatCollator(onevision.processor)([rows[0], rows[3]]), num_items_in_batch=10).loss.backward()
+    model, examples = tuned(onevision, "full"), onevision.training_examples()
+    model(**ChatCollator(onevision.processor)([examples[0], examples[3]]), num_items_in_batch=10).loss.backward()
     assert_close(results[0]["reentrant"], gradients(model), 1e-5)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from polyvlm.cli.main import main
 
-from ..helpers import ROOT, picture, read_json, tensors_in
+from ..helpers import ROOT, pil_image, read_json, tensors_in
 
 GUIDE = (ROOT / "docs/fine-tuning.md").read_text(encoding="utf-8")
 
@@ -16,11 +16,11 @@ GUIDE = (ROOT / "docs/fine-tuning.md").read_text(encoding="utf-8")
 def code(onevision, tmp_path, monkeypatch):
     """The guide's code by language, in a folder that has its data."""
     monkeypatch.chdir(tmp_path)
-    text = GUIDE.replace("llava-hf/llava-onevision-qwen2-0.5b-ov-hf", onevision.folder.as_posix())
+    text = GUIDE.replace("HuggingFaceTB/SmolVLM-256M-Instruct", onevision.folder.as_posix())
     blocks = re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     code = {language: "".join(block for kind, block in blocks if kind == language) for language, _ in blocks}
-    (tmp_path / "rows.jsonl").write_text(code["json"])
-    picture(40, 30).save("cat.jpg")
+    (tmp_path / "examples.jsonl").write_text(code["json"])
+    pil_image(40, 30).save("cat.jpg")
     return code
 
 

@@ -1,4 +1,4 @@
-"""Each family learns a few mixed rows, and another process gets the replies back from what was saved."""
+"""Each family learns a few mixed examples, and another process gets the replies back from what was saved."""
 
 import json
 import subprocess
@@ -10,23 +10,22 @@ import pytest
 from peft import PeftModel
 from transformers import AutoProcessor
 
-from ..helpers import picture, write_video
+from ..helpers import pil_image, write_video
 from ..tiny import TINY_MODELS
-from .runs import chat, train, write_rows
+from .runs import chat, train, write_examples
 
 STEPS = 70
 NO_THINKING = '--processor-kwargs {"enable_thinking":false}'
 ASK = """
 import json, sys
 import polyvlm
-from transformers import AutoModelForCausalLM, AutoProcessor
 
 for folder, data in json.load(sys.stdin):
-    model, processor = AutoModelForCausalLM.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
+    model, processor = polyvlm.load(folder)
     replies = []
-    for row in polyvlm.read_dataset(data):
+    for example in polyvlm.read_dataset(data):
         inputs = processor.apply_chat_template(
-            row["messages"][:-1], add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt",
+            example["messages"][:-1], add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt",
             enable_thinking=False,
         )
         output = model.generate(**inputs, max_new_tokens=8, do_sample=False)
@@ -35,21 +34,21 @@ for folder, data in json.load(sys.stdin):
 """
 
 
-def write_mixed_rows(folder, modalities):
-    """One question throughout, so that only the media tells the rows apart. Returns the replies."""
-    rows = [chat("?", "no")]
+def write_mixed_examples(folder, modalities):
+    """One question throughout, so that only the media tells the examples apart. Returns the replies."""
+    examples = [chat("?", "no")]
     for seed, answer in enumerate(("ab", "cd")):
-        picture(20, 20, seed).save(folder / f"{seed}.png")
-        rows.append(chat("<image>?", answer, images=[f"{seed}.png"]))
+        pil_image(20, 20, seed).save(folder / f"{seed}.png")
+        examples.append(chat("<image>?", answer, images=[f"{seed}.png"]))
     if "video" in modalities:
-        rows.append(chat("<video>?", "ef", videos=[write_video(folder / "clip.mp4", 2, fps=2)]))
+        examples.append(chat("<video>?", "ef", videos=[write_video(folder / "clip.mp4", 2, fps=2)]))
     if "audio" in modalities:
         with wave.open(str(folder / "beep.wav"), "wb") as file:
             file.setparams((1, 2, 16000, 0, "NONE", ""))
             file.writeframes((9000 * np.sin(np.arange(4000) / 5)).astype("<i2").tobytes())
-        rows.append(chat("<audio>?", "gh", audios=["beep.wav"]))
-    write_rows(folder / "rows.jsonl", rows)
-    return [row["messages"][-1]["content"] for row in rows]
+        examples.append(chat("<audio>?", "gh", audios=["beep.wav"]))
+    write_examples(folder / "examples.jsonl", examples)
+    return [example["messages"][-1]["content"] for example in examples]
 
 
 @pytest.fixture
@@ -64,13 +63,17 @@ def test_the_replies_come_back_in_a_new_process(families, checkpoints, tmp_path)
     for name in families:
         tiny, folder = checkpoints(name), tmp_path / name
         folder.mkdir()
-        replies, data, out = write_mixed_rows(folder, tiny.modalities), str(folder / "rows.jsonl"), folder / "out"
+        replies, data, out = (
+            write_mixed_examples(folder, tiny.modalities),
+            str(folder / "examples.jsonl"),
+            folder / "out",
+        )
         options = f"--max-steps {STEPS} --save-steps {STEPS} --batch-size 5 --parts language,connector --packing"
         assert train(tiny.folder, out, f"{options} {NO_THINKING}", data) == 0
         PeftModel.from_pretrained(tiny.load(), out).merge_and_unload().save_pretrained(folder / "merged")
         AutoProcessor.from_pretrained(out).save_pretrained(folder / "merged")
         for saved in (out, out / f"checkpoint-{STEPS}", folder / "merged"):
-            expected[str(saved), data] = replies
+            expected[str(saved), data] = [tiny.spec.reply_prefix + text for text in replies]
     asked = json.dumps(list(expected))
     result = subprocess.run([sys.executable, "-c", ASK], input=asked, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -24,17 +24,17 @@ REASONED = "<think>\nhm\n</think>\nd"
     ],
     ids=repr,
 )
-def test_the_row_starts_with_the_generation_prompt(shared, golden, options, answer, learned):
+def test_the_example_starts_with_the_generation_prompt(shared, golden, options, answer, learned):
     processor = AutoProcessor.from_pretrained(shared / "goldens" / golden / "checkpoint")
-    row = {"messages": [*HISTORY, reply(answer)], "chat_template_kwargs": options}
-    batch = ChatCollator(processor, match_inference=True)([row])
+    example = {"messages": [*HISTORY, reply(answer)], "chat_template_kwargs": options}
+    batch = ChatCollator(processor, match_inference=True)([example])
     prompt, labels = encode(processor, HISTORY, **options).input_ids[0], batch.labels[0]
     assert batch.input_ids[0, : len(prompt)].equal(prompt)
     assert processor.decode(labels[labels >= 0]) == f"b<|im_end|>{learned}<|im_end|>"
 
 
 @pytest.mark.parametrize("ending", [[], [reply("d", weight=0)]], ids=["question", "weight 0"])
-def test_a_row_that_ends_in_no_learned_reply_stays_as_it_is(minicpm, ending):
-    rows = [{"messages": [*HISTORY, *ending]}]
-    matched, plain = (ChatCollator(minicpm.processor, match_inference=match)(rows) for match in (True, False))
+def test_an_example_that_ends_in_no_learned_reply_stays_as_it_is(minicpm, ending):
+    examples = [{"messages": [*HISTORY, *ending]}]
+    matched, plain = (ChatCollator(minicpm.processor, match_inference=match)(examples) for match in (True, False))
     assert matched.labels.equal(plain.labels)

@@ -10,41 +10,19 @@ from pathlib import Path
 import pytest
 import torch
 
-from polyvlm.cli import train_callbacks
 from polyvlm.cli.main import main
 from polyvlm.training.run_folder import RunFolder
 
 from ..helpers import ROOT, read_json
-from .runs import assert_same_weights, command, contents, train, write_rows
+from .runs import assert_same_run, command, contents, interrupt, train, write_examples
 
 # Two steps to an epoch, the second one short. Dropout and the evaluation draw random numbers.
 RUN = "--max-steps 5 --accumulate 2 --eval-split 0.1 --warmup 0.4"
 LORA = f"{RUN} --dropout 0.2"
 
-pytestmark = pytest.mark.usefixtures("rows")
+pytestmark = [pytest.mark.usefixtures("examples"), pytest.mark.slow]
 
 
-def interrupt(model, out, options, step):
-    """Train until the checkpoint of `step` is written but not sealed."""
-    seal = train_callbacks.seal
-
-    def seal_or_stop(checkpoint):
-        if checkpoint.name == f"checkpoint-{step}":
-            raise OSError("stopped")
-        seal(checkpoint)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(train_callbacks, "seal", seal_or_stop)
-        assert train(model, out, options) == 1
-
-
-def assert_same_run(actual, expected):
-    assert_same_weights(actual, expected)
-    for name in ("training.json", "loss.png"):
-        assert Path(actual, name).read_bytes() == Path(expected, name).read_bytes()
-
-
-@pytest.mark.slow
 def test_a_killed_process(model, capsys, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))  # The threads decide the order of sums.
     options = f"{LORA} --max-steps 8 --save-steps 1"
@@ -72,7 +50,7 @@ def test_resuming_at_an_epochs_end_and_within_one(model, options, capsys):
     assert [path.name for path in Path("out").glob("checkpoint-*")] == ["checkpoint-5"]
 
 
-def test_resuming_a_model_whose_config_trainer_cannot_read(checkpoints):
+def test_resuming_a_model_with_scaled_rotations(checkpoints):
     model = checkpoints("minicpm-v-4.0").folder
     interrupt(model, "out", f"{RUN} --full", 3)
     assert train(model, "out", f"{RUN} --full") == train(model, "unbroken", f"{RUN} --full") == 0
@@ -98,7 +76,7 @@ def test_a_stop_while_the_result_is_copied(model, monkeypatch):
     assert not list(Path("out").glob(".*"))
 
 
-def test_rows_that_were_skipped_stay_skipped(model):
+def test_examples_that_were_skipped_stay_skipped(model):
     options = f"{LORA} --max-steps 3 --skip-bad-rows"
     os.rename("1.png", "away")
     assert train(model, "unbroken", options) == 0
@@ -109,10 +87,10 @@ def test_rows_that_were_skipped_stay_skipped(model):
 
 
 @pytest.mark.parametrize("finished", [False, True])
-def test_another_command_changes_nothing(model, rows, finished, capsys):
+def test_another_command_changes_nothing(model, examples, finished, capsys):
     train(model, "out", "--max-steps 2") if finished else interrupt(model, "out", "--max-steps 2", 2)
     before = contents("out")
-    write_rows("other.jsonl", rows[1:])
+    write_examples("other.jsonl", examples[1:])
     for arguments, cause in (
         (command(model, "out", "--max-steps 3 --seed 4"), "max-steps 2 (now 3), seed 0 (now 4)"),
         (command(model, "out", "--max-steps 2", "other.jsonl"), "other data"),
@@ -125,6 +103,32 @@ def test_another_command_changes_nothing(model, rows, finished, capsys):
         assert train(model, "out", "--max-steps 2") == 0
         assert "already finished" in capsys.readouterr().out
     assert contents("out") == before
+
+
+def test_changed_media_is_named_and_nothing_is_lost(model, capsys):
+    interrupt(model, "out", LORA, 3)
+    before, content = contents("out"), Path("1.png").read_bytes()
+    shutil.copy("2.png", "1.png")
+    assert train(model, "out", LORA) == 1
+    assert "examples.jsonl, line 2" in capsys.readouterr().err
+    assert contents("out") == before
+    Path("1.png").write_bytes(content)
+    assert train(model, "out", LORA) == 0
+
+
+def test_a_checkpoint_that_cannot_be_written_is_named_and_the_run_resumes(model, capsys):
+    resource = pytest.importorskip("resource")
+    interrupt(model, "out", LORA, 3)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (Path("out/checkpoint-2/optimizer.pt").stat().st_size - 999, limits[1]))
+    try:
+        assert train(model, "out", LORA) == 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    error = capsys.readouterr().err.splitlines()[-1]
+    assert ("out/checkpoint-3 could not be written" in error, "the same command then resumes" in error) == (True, True)
+    assert train(model, "out", LORA) == train(model, "unbroken", LORA) == 0
+    assert_same_run("out", "unbroken")
 
 
 def test_overwrite_replaces_a_model_and_keeps_other_files(model):
@@ -143,7 +147,7 @@ def test_a_folder_in_use_is_refused(model, capsys):
 
 def in_two_processes(model):
     torch.distributed.init_process_group("gloo")
-    options = f"{LORA} --batch-size 1 --parts language,vision"
+    options = f"{LORA} --batch-size 1 --parts language,vision --metric cer --max-new-tokens 2"
     assert train(model, "refused", data="bad.jsonl") == 1
     assert train(model, "step", "--batch-size 2 --accumulate 2", "eight.jsonl") == 0
     assert train(model, "unbroken", options) == 0
@@ -152,10 +156,9 @@ def in_two_processes(model):
     torch.distributed.destroy_process_group()
 
 
-@pytest.mark.slow
-def test_two_processes(model, rows):
-    write_rows("bad.jsonl", [rows[0], {}])
-    write_rows("eight.jsonl", [*rows, rows[0]])
+def test_two_processes(model, examples):
+    write_examples("bad.jsonl", [examples[0], {}])
+    write_examples("eight.jsonl", [*examples, examples[0]])
     script = f"from {__name__} import in_two_processes; in_two_processes({str(model)!r})"
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     result = subprocess.run(
@@ -166,7 +169,7 @@ def test_two_processes(model, rows):
         timeout=900,
     )
     assert result.returncode == 0, result.stderr
-    assert (result.stdout.count("Checked 8 rows"), result.stdout.count("Done.")) == (1, 3)
+    assert (result.stdout.count("Checked 8 examples"), result.stdout.count("Done.")) == (1, 3)
     assert (result.stderr.count("bad.jsonl, line 2: "), Path("refused").exists()) == (1, False)
     assert "Resuming from out/checkpoint-3." in result.stdout
     assert_same_run("out", "unbroken")

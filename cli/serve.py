@@ -1,0 +1,69 @@
+"""`polyvlm serve`: OpenAI's chat API and a web page."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ..configs.defaults import Precision
+from ..configs.errors import InputError
+from ..inference.server.settings import BASE, ServerSettings
+from . import options
+from .options import option
+
+_ACCESS, _LIMITS = "Access", "Limits"
+_EXTRA = ("fastapi", "gradio", "uvicorn")
+
+
+def serve(
+    model: options.Model,
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = ServerSettings.port,
+    host: Annotated[str, option(_ACCESS, "0.0.0.0 lets other machines in.")] = ServerSettings.host,
+    api_key: Annotated[str | None, option(_ACCESS, "Guards the API and the page.", envvar="POLYVLM_API_KEY")] = None,
+    allow_folder: Annotated[
+        list[Path] | None,
+        option(
+            _ACCESS, "Requests may name files in it.", metavar="DIR", exists=True, file_okay=False, resolve_path=True
+        ),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, option(_ACCESS, "Requests may name URLs on it.", metavar="HOST[:PORT]")
+    ] = None,
+    max_request_mb: Annotated[
+        float, option(_LIMITS, "The largest request, in MiB.", min=0.001, max=4096)
+    ] = ServerSettings.max_request_mb,
+    max_tokens: Annotated[int, option(_LIMITS, "The longest reply to ask for.", min=1)] = ServerSettings.max_tokens,
+    max_queue: Annotated[int, option(_LIMITS, "The most requests that wait.", min=1)] = ServerSettings.max_queue,
+    batch_size: Annotated[int, option(_LIMITS, "The most requests in a batch.", min=1)] = ServerSettings.batch_size,
+    processor_kwargs: options.ProcessorKwargs = "{}",
+    thinking: options.Thinking = None,
+    dtype: options.Dtype = Precision.auto,
+    quantize: options.Quantize = None,
+    compile: options.Compile = False,
+) -> None:
+    """Serve a model through OpenAI's chat API and on a web page."""
+    if missing := [name for name in _EXTRA if find_spec(name) is None]:
+        raise InputError(f'serving needs {", ".join(missing)}. Install polyvlm with its extra: pip install ".[serve]".')
+    if api_key is not None and not api_key.strip():
+        raise InputError("--api-key is empty, and would guard nothing. Give a key, or leave it out.")
+    if wrong := next((name for name in allow_host or () if not name or set(name) & set("/@*, ")), None):
+        raise InputError(f"--allow-host is {wrong!r}. Give one host's name, such as images.example.com.")
+    from ..configs.files import without_nones
+    from ..inference.server import run
+
+    settings = ServerSettings(
+        name=f"./{model}" if model == BASE else model,
+        host=host,
+        port=port,
+        api_key=api_key and api_key.strip(),
+        allow_folder=tuple(allow_folder or ()),
+        allow_host=tuple(allow_host or ()),
+        max_request_mb=max_request_mb,
+        max_tokens=max_tokens,
+        max_queue=max_queue,
+        batch_size=batch_size,
+        processor_kwargs=options.parse_processor_kwargs(processor_kwargs)
+        | without_nones({"enable_thinking": thinking}),
+    )
+    run.serve(model, dtype, quantize, compile, settings)

@@ -1,0 +1,23 @@
+"""The choices and defaults that `polyvlm --help` shows. It must not wait for torch, so this imports nothing large."""
+
+from enum import StrEnum
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DEFAULT_MAX_NEW_TOKENS = 1024
+BATCH_SIZE, TRAINING_BATCH_SIZE = 16, 2
+METRIC_NAMES = ("exact", "choice", "anls", "wer", "cer", "json_fields")
+PARTS = ("language", "experts", "connector", "vision", "audio")
+DEMO_STEPS = 60  # What two cores can afford.
+DEMO_SPLITS = {"train": range(1200), "validation": range(1200, 1500), "test": range(1500, 1797)}
+
+
+class Precision(StrEnum):
+    auto = "auto"
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+class Quantization(StrEnum):
+    four_bit = "4bit"
+    eight_bit = "8bit"

@@ -1,0 +1,92 @@
+"""Trying every example as training will use it, before any weight is loaded."""
+
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader, Dataset
+
+from ..configs.errors import InputError, located
+from ..processors.core.messages import parse_messages, sources_of
+from ..processors.core.sequences import TokenSequence
+from ..processors.core.unread import is_file, leaves
+from .dataset import Examples, has_no_break_space
+from .layouts import Example, all_messages
+
+Encode = Callable[[Example], Sequence[TokenSequence]]  # The sequences that training makes of an example.
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Some of a dataset's examples, with `options` for the processor where an example does not set them itself."""
+
+    examples: Examples
+    indices: Sequence[int]
+    options: dict[str, Any]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, position: int) -> Example:
+        example = self.examples[self.indices[position]]
+        return example | {"chat_template_kwargs": self.options | example.get("chat_template_kwargs", {})}
+
+
+class Finding(NamedTuple):
+    position: int  # In the dataset.
+    error: str | None = None
+    tokens: int = 0  # Before `max_length` cuts.
+    modalities: frozenset[str] = frozenset()
+    no_break_space: bool = False
+    checksum: int = 0  # Of the media files that it names.
+    size: tuple[int, int, int] = (0, 0, 0)  # As it is used: its tokens, its labels, and the numbers in its media.
+
+
+def check_examples(selection: Selection, encode: Encode, max_length: int | None, workers: int) -> Iterator[Finding]:
+    """A finding for each example, in order. Its media is decoded and dropped again."""
+    trials = _Trials(selection, encode, max_length)
+    for findings in DataLoader(trials, batch_size=16, num_workers=workers, collate_fn=list):
+        yield from findings
+
+
+@dataclass(frozen=True)
+class _Trials(Dataset[Finding]):
+    selection: Selection
+    encode: Encode
+    max_length: int | None
+
+    def __len__(self) -> int:
+        return len(self.selection)
+
+    def __getitem__(self, position: int) -> Finding:
+        index = self.selection.indices[position]
+        try:
+            example = self.selection[position]
+            with located(self.selection.examples.place(index)):
+                whole = self.encode(example)
+                used = [sequence.truncated(self.max_length) for sequence in whole]
+        except InputError as error:
+            return Finding(index, str(error))
+        items = [item for sequence in used for item in sequence.items]
+        modalities = frozenset(modality for item in items for modality in item.modalities)
+        values = sum(tensor.numel() for item in items for tensor in item.tensors.values())
+        size = (sum(len(one.ids) for one in used), sum(sum(one.in_reply) for one in used), values)
+        longest = max(len(sequence.ids) for sequence in whole)
+        return Finding(index, None, longest, modalities, has_no_break_space(example), media_checksum(example), size)
+
+
+def media_checksum(example: Example) -> int:
+    """A checksum of the content of the files that `example` names. It is 0 if there are none."""
+    checksum = 0
+    for name in media_paths(example):
+        with open(name, "rb") as file:
+            while block := file.read(2**20):
+                checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def media_paths(example: Example) -> list[str]:
+    sources = leaves([source for _, source in sources_of(parse_messages(all_messages(example)))])
+    return [name for name in sources if isinstance(name, str) and is_file(name, Path())]

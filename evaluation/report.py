@@ -1,0 +1,74 @@
+"""`report.html`: every example with its media, its reference and the replies, in one file without scripts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+from ..configs.errors import InputError
+from ..data.dataset import Examples
+from ..data.layouts import question_of
+from ..inference.prediction_file import Line
+from ..loading.writing import replacing
+from ..processors.core.messages import Media, parse_messages
+from ..processors.media.sources import describe
+from .metrics import CONFIDENCE, Score, merit
+from .previews import previews_of
+
+MEDIA_BYTES = 100 * 2**20  # Further media is only named, so that a browser can open the file.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One example. `lines` and `scores` have an entry for the model, and then one for its base."""
+
+    index: int
+    lines: Sequence[Line]
+    references: Sequence[str] = ()
+    scores: Sequence[dict[str, Score]] = ()
+    error: str | None = None
+
+
+def write_report(
+    path: Path, scores: dict[str, Any], metrics: Sequence[str], outcomes: Sequence[Outcome], examples: Examples
+) -> None:
+    def worst_first(outcome: Outcome) -> list[float]:
+        """Among equals, those come first that the base model did better on."""
+        own, *base = ([merit(name, one[name].value) for name in metrics] for one in outcome.scores)
+        return [*own, *(-value for values in base for value in values)]
+
+    scored = sorted((outcome for outcome in outcomes if not outcome.error), key=worst_first)
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    template = environment.from_string(files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8"))
+    page = template.stream(
+        scores=scores,
+        metrics=metrics,
+        confidence=CONFIDENCE,
+        errors=[outcome.error for outcome in outcomes if outcome.error],
+        examples=_shown(scored, examples),
+    )
+    with replacing(path) as draft:
+        page.dump(str(draft), "utf-8", "backslashreplace")
+
+
+def _shown(outcomes: Sequence[Outcome], examples: Examples) -> Iterator[tuple[str, list[Any], Outcome]]:
+    """Each outcome after its place and its messages, whose media is ready for the page."""
+    room = MEDIA_BYTES
+
+    def shown(media: Media) -> dict[str, Any]:
+        nonlocal room
+        try:
+            previews = previews_of(media) if room > 0 else []
+        except InputError:
+            previews = []
+        room -= sum(map(len, previews))
+        return {"name": f"{media.modality} {describe(media.source)}", "previews": previews}
+
+    for outcome in outcomes:
+        messages = parse_messages(question_of(examples[outcome.index]))
+        for message in messages:
+            message["content"] = [shown(part) if isinstance(part, Media) else part for part in message["content"]]
+        yield examples.place(outcome.index), messages, outcome

@@ -1,0 +1,110 @@
+"""One run of `polyvlm eval`: predict with a model and its base, score both, and write the results."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..configs.errors import InputError, located
+from ..data.dataset import Examples, list_errors
+from ..data.layouts import references_of
+from ..inference.prediction_file import Line, PredictionFile
+from ..inference.run import PredictionRun
+from ..loading.load import absolute, base_of, load_config
+from ..loading.processes import on_main, say
+from ..loading.writing import write_json
+from .metrics import Score, overall, paired_interval, score_reply
+from .report import Outcome, write_report
+
+SCORES, REPORT = "scores.json", "report.html"
+PREDICTIONS, BASE_PREDICTIONS = "predictions.jsonl", "base-predictions.jsonl"
+
+
+@dataclass(frozen=True)
+class EvaluationRun:
+    run: PredictionRun
+    examples: Examples
+    metrics: Sequence[str]
+    out: Path
+    normalize: bool = False
+
+    def execute(self, base: str | None, overwrite: bool) -> dict[str, Any]:
+        """Returns the content of `SCORES`. All processes call this."""
+        base = base or base_of(self.run.model)
+        load_config(self.run.model)
+        if base:
+            load_config(base)
+        on_main(self._check, overwrite)
+        files = [self.run.write(self.examples, self.out / PREDICTIONS, overwrite)]
+        if base:
+            say(f"Now the base model, {base}.", sys.stderr)
+            files.append(replace(self.run, model=base).write(self.examples, self.out / BASE_PREDICTIONS, overwrite))
+        return on_main(self._score, files, base)
+
+    def _check(self, overwrite: bool) -> None:
+        """Before any weight is loaded."""
+        if self.out.exists() and not self.out.is_dir():
+            raise InputError(f"{self.out} exists and is not a folder. Choose another `--out`.")
+        errors = []
+        for index in range(len(self.examples)):
+            if not (error := self._outcome(index, [{"prediction": ""}]).error):
+                break
+            errors.append(error)
+        else:
+            raise InputError(f"no example can be scored:\n{list_errors(errors)}")
+        for path in (self.out / name for name in (SCORES, REPORT, BASE_PREDICTIONS)):
+            if overwrite:
+                path.unlink(missing_ok=True)
+            elif path.exists() and not (self.out / PREDICTIONS).exists():
+                raise InputError(f"{path} exists. Choose another `--out`, or pass `--overwrite`.")
+
+    def _outcome(self, index: int, lines: Sequence[Line]) -> Outcome:
+        """An example counts only if every model has answered it, so that all are scored on the same ones."""
+        outcome = Outcome(index, lines, error=next((line["error"] for line in lines if "error" in line), None))
+        if outcome.error:
+            return outcome
+        try:
+            example = self.examples[index]
+            with located(self.examples.place(index)):
+                references = references_of(example)
+                scores = [score_reply(line["prediction"], references, self.metrics, self.normalize) for line in lines]
+        except InputError as error:
+            return replace(outcome, error=str(error))
+        return replace(outcome, references=references, scores=scores)
+
+    def _score(self, files: Sequence[PredictionFile], base: str | None) -> dict[str, Any]:
+        outcomes = [self._outcome(index, lines) for index, lines in enumerate(zip(*files, strict=True))]
+        errors = [outcome.error for outcome in outcomes if outcome.error]
+        if not (scored := [outcome for outcome in outcomes if not outcome.error]):
+            raise InputError(f"no example could be scored:\n{list_errors(errors)}")
+        if errors:
+            say(list_errors(errors), sys.stderr)
+
+        def column(model: int, metric: str) -> list[Score]:
+            return [outcome.scores[model][metric] for outcome in scored]
+
+        def summary(model: int, name: str) -> dict[str, Any]:
+            cut = sum(outcome.lines[model]["finish_reason"] == "length" for outcome in scored)
+            values = {metric: overall(column(model, metric)) for metric in self.metrics}
+            return values | {"model": absolute(name), "cut_off": cut}
+
+        scores: dict[str, Any] = summary(0, self.run.model) | {"data": self.examples.name, "normalize": self.normalize}
+        scores |= {"examples": len(scored), "errors": len(errors)}
+        if base:
+            scores["base"] = summary(1, base)
+            scores["difference"] = {name: scores[name] - scores["base"][name] for name in self.metrics}
+            scores["interval"] = {name: paired_interval(column(1, name), column(0, name)) for name in self.metrics}
+        for model, file in enumerate(files):
+            file.rewrite(_with_scores(outcome, model) for outcome in outcomes)
+        write_report(self.out / REPORT, scores, self.metrics, outcomes, self.examples)
+        write_json(self.out / SCORES, scores)
+        return scores
+
+
+def _with_scores(outcome: Outcome, model: int) -> Line:
+    line = {key: value for key, value in outcome.lines[model].items() if key not in ("references", "scores")}
+    if outcome.error:
+        return line
+    values = {name: score.value for name, score in outcome.scores[model].items()}
+    return line | {"references": outcome.references, "scores": values}

@@ -1,0 +1,111 @@
+"""Keeping a reply to a JSON schema, or to one of some labels, with llguidance."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from llguidance import LLMatcher, LLTokenizer
+from transformers import LogitsProcessor
+
+from ..configs.errors import InputError
+from ..processors.core.processor import MultimodalProcessor
+from ..processors.core.replies import common_length
+
+Schema = Mapping[str, Any] | type  # The second is a pydantic model.
+
+# With unlimited white space, a small model may never write anything else.
+_WHITE_SPACE = {"whitespace_pattern": r"[ \n\t]{1,40}"}
+_KEYWORDS = {"type", "properties", "items", "prefixItems", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
+
+
+def grammar_of(schema: Schema | None, choices: Sequence[str] | None) -> str | None:
+    """The right-hand side of a Lark rule for all replies that are allowed, or None if every reply is."""
+    if schema is not None and choices is not None:
+        raise InputError("a schema does not go with choices. Leave one of them out.")
+    if choices is not None:
+        if not isinstance(choices, list | tuple) or not choices or not all(isinstance(c, str) and c for c in choices):
+            raise InputError(f"`choices` is {choices!r}. Give a list of texts, none of them empty.")
+        return f"({' | '.join(json.dumps(choice, ensure_ascii=False) for choice in choices)})"
+    if schema is None:
+        return None
+    content = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
+    if not isinstance(content, Mapping) or (content and _KEYWORDS.isdisjoint(content)):
+        raise InputError(
+            "the schema has no `type`, so it would allow any reply. Give a pydantic model, or a JSON schema such as "
+            '{"type": "object", "properties": {"total": {"type": "number"}}}.'
+        )
+    try:
+        grammar = f"%json {json.dumps({'x-guidance': _WHITE_SPACE, **content}, allow_nan=False)}"
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the schema is not JSON ({error}). Write types as text, such as 'string'.") from None
+    if problem := LLMatcher.validate_grammar(f"start: {grammar}"):
+        cause = problem.splitlines()[0].partition("schema: ")[2] or problem.splitlines()[0]
+        raise InputError(f"the schema cannot be enforced ({cause}). Correct that, or leave it out.")
+    return grammar
+
+
+def without_thinking(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The template's `options` for a constrained reply, which has no room for reasoning."""
+    if options.get("enable_thinking"):
+        raise InputError("a schema or choices leave no room for reasoning. Turn thinking off.")
+    return {**options, "enable_thinking": False}
+
+
+class GrammarProcessor(LogitsProcessor):
+    """Forbids the tokens that `grammar` does not allow next. It serves one call of `generate`."""
+
+    def __init__(self, grammar: str, processor: MultimodalProcessor, stop_ids: Sequence[int], start: int) -> None:
+        if not stop_ids:
+            raise InputError("a constrained reply needs a token that ends it. Pass `eos_token_id`.")
+        self.grammar, self.processor, self.stop_ids = grammar, processor, tuple(stop_ids)
+        self.start = start  # The length of the padded prompts.
+        self.matchers: list[tuple[LLMatcher, list[int]]] = []  # Per sequence, with the ids that it has read.
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> Any:
+        if not self.matchers:
+            first = self._matcher(scores.shape[1])
+            self.matchers = [(first.deep_copy(), []) for _ in input_ids]
+        replies = input_ids[:, self.start :].tolist()
+        masks = [self._allowed(*state, ids, scores.shape[1]) for state, ids in zip(self.matchers, replies, strict=True)]
+        allowed = torch.stack(masks).to(scores.device)
+        scores = scores.masked_fill(~allowed, -torch.inf)
+        # Where another option, such as `min_new_tokens`, forbids all that is allowed, the grammar wins.
+        return scores.masked_fill(allowed & scores.isneginf().all(-1, keepdim=True), 0)
+
+    def _matcher(self, vocabulary_size: int) -> LLMatcher:
+        tokenizer = self.processor.tokenizer
+        # The length is in the key because tokens may have been added since.
+        vocabulary = _vocabulary(tokenizer, len(tokenizer), vocabulary_size, self.stop_ids)
+        # Some families begin a reply with a space that is no part of its text.
+        has_space = self.processor.text_encoder().decode_reply(vocabulary.tokenize_str(" a")) == "a"
+        start = 'start: " "?' if has_space else "start:"
+        return LLMatcher(vocabulary, f"{start} {self.grammar}", log_level=0)
+
+    def _allowed(self, matcher: LLMatcher, read: list[int], ids: list[int], size: int) -> torch.Tensor:
+        """Beams change places and drafts are taken back, so the matcher first returns to where `ids` part from it."""
+        if set(ids).isdisjoint(self.stop_ids):
+            kept = common_length(read, ids)
+            if kept < len(read):
+                matcher.rollback(len(read) - kept)
+            read[:] = ids[: kept + matcher.try_consume_tokens(ids[kept:])]
+        is_open = read == ids
+        mask = bytearray(matcher.compute_logit_bias() if is_open else b"")
+        if matcher.is_error():
+            raise InputError(f"the schema cannot be enforced ({matcher.get_error().splitlines()[0]}). Simplify it.")
+        if is_open:
+            return torch.frombuffer(mask, dtype=torch.uint8)[:size] > 0
+        return torch.isin(torch.arange(size), torch.tensor(self.stop_ids))
+
+
+@lru_cache(maxsize=2)
+def _vocabulary(tokenizer: Any, length: int, size: int, stop_ids: tuple[int, ...]) -> LLTokenizer:
+    """This takes about a second."""
+    backend = getattr(tokenizer, "text_tokenizer", None) or tokenizer.backend_tokenizer
+    content = json.loads(backend.to_str()) | {"padding": None, "truncation": None}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+    lacking = range(backend.get_vocab_size(), max(stop_ids) + 1)
+    content["added_tokens"] += [{"id": index, "content": f"<|token {index}|>", **flags} for index in lacking]
+    size = max(size, max(backend.get_vocab().values()) + 1)
+    return LLTokenizer(json.dumps(content), n_vocab=size, eos_token=list(stop_ids))

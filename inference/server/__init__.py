@@ -1,0 +1,1 @@
+"""`polyvlm serve`. It needs the extra `serve`."""

@@ -1,0 +1,105 @@
+"""The routes of OpenAI's chat API."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+from uuid import uuid4
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from starlette.background import BackgroundTask
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from .engine import Engine
+from .guard import error_response
+from .job import Job
+from .request import ChatRequest
+from .settings import Refusal
+
+_UPLOAD_SECONDS = 120  # A request holds a place in the queue while its body arrives.
+_LEFT = 499  # No one reads this status, but the log shows it.
+
+
+def create_api(engine: Engine) -> FastAPI:
+    app, started = FastAPI(openapi_url=None), int(time.time())
+
+    @app.exception_handler(Refusal)
+    async def refuse(request: Request, refusal: Refusal) -> Response:
+        return error_response(refusal)
+
+    @app.get("/health")
+    async def health() -> dict[str, Any]:
+        return {"status": "ok", **engine.counts()}
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        data = [{"id": name, "object": "model", "created": started, "owned_by": "polyvlm"} for name in engine.served]
+        return {"object": "list", "data": data}
+
+    @app.post("/v1/chat/completions")
+    async def complete(http: Request) -> Response:
+        with engine.admit() as job:
+            request = await asyncio.to_thread(ChatRequest.parse, await _body(http))
+            watcher = asyncio.create_task(_end_when_left(http, job))
+            await engine.start(job, request)
+            head = {"id": f"chatcmpl-{uuid4().hex}", "created": int(time.time()), "model": job.model}
+            if request.stream:
+                events = _events(job, head, bool(request.stream_options.include_usage))
+                ending = BackgroundTask(_finish, job, watcher)
+                return StreamingResponse(events, 200, {"Cache-Control": "no-cache"}, "text/event-stream", ending)
+            message = {"role": "assistant", "content": "".join([piece async for piece in job.pieces()])}
+            choice = {"index": 0, "message": message, "finish_reason": job.finish_reason}
+            return JSONResponse(head | {"object": "chat.completion", "choices": [choice], "usage": job.usage()})
+
+    @app.api_route("/v1/{path:path}", methods=["GET", "POST", "PUT", "DELETE"])
+    async def unknown() -> None:
+        raise Refusal(404, "this server has only POST /v1/chat/completions and GET /v1/models.")
+
+    return app
+
+
+async def _body(http: Request) -> bytes:
+    try:
+        return await asyncio.wait_for(http.body(), _UPLOAD_SECONDS)
+    except TimeoutError:
+        raise Refusal(408, f"the request did not arrive within {_UPLOAD_SECONDS} seconds.") from None
+    except HTTPException as error:
+        raise Refusal(error.status_code, error.detail, "request_too_large") from None
+    except ClientDisconnect:
+        raise Refusal(_LEFT, "the client has left.") from None
+
+
+async def _end_when_left(http: Request, job: Job) -> None:
+    """The server also reports a disconnect once the response is complete, so this always ends."""
+    while (await http.receive())["type"] != "http.disconnect":
+        pass
+    job.fail(Refusal(_LEFT, "the client has left."))
+
+
+async def _finish(job: Job, watcher: asyncio.Task[None]) -> None:
+    job.done = True
+    watcher.cancel()
+
+
+async def _events(job: Job, head: dict[str, Any], include_usage: bool) -> AsyncIterator[str]:
+    def event(content: object) -> str:
+        return f"data: {json.dumps(content)}\n\n"
+
+    def chunk(delta: dict[str, str], finish_reason: str | None = None) -> str:
+        return event(head | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]})
+
+    head = head | {"object": "chat.completion.chunk"}
+    yield chunk({"role": "assistant", "content": ""})
+    try:
+        async for piece in job.pieces():
+            yield chunk({"content": piece})
+    except Refusal as refusal:
+        yield event(refusal.body)
+        return
+    yield chunk({}, job.finish_reason)
+    if include_usage:
+        yield event(head | {"choices": [], "usage": job.usage()})
+    yield "data: [DONE]\n\n"

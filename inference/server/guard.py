@@ -1,0 +1,88 @@
+"""What every request passes first, be it for the API or for the page: the key, its origin and its size."""
+
+import re
+from base64 import b64decode
+from contextlib import suppress
+from ipaddress import ip_address
+from secrets import compare_digest
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from .settings import Refusal, ServerSettings
+
+# Gradio has further routes, of which some fetch addresses or run programs.
+_ROUTES = re.compile(
+    r"/(|health|v1/.*|config/?|theme\.css|favicon\.ico|manifest\.json|(assets|static|svelte)/.*|gradio_api/"
+    r"(info|app_id|upload|upload_progress|queue/(join|data)|run/predict|cancel|reset|heartbeat/[\w-]+|file=(/|\w:\\).*))"
+)
+_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'self'"
+
+
+def error_response(refusal: Refusal, is_page: bool = False) -> JSONResponse:
+    challenge = 'Basic realm="polyvlm: the API key is the password", charset="UTF-8"' if is_page else "Bearer"
+    headers = {401: {"WWW-Authenticate": challenge}, 429: {"Retry-After": "1"}}
+    return JSONResponse(refusal.body, refusal.status, headers.get(refusal.status))
+
+
+def is_loopback(host: str | None) -> bool:
+    with suppress(ValueError):
+        return host == "localhost" or ip_address(host or "").is_loopback
+    return False
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
+        self.app, self.settings = app, settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self.app(scope, receive, send)
+        size = 0
+
+        async def receive_within_limit() -> Message:
+            nonlocal size
+            message = await receive()
+            try:
+                self.settings.check_size(size := size + len(message.get("body", b"")))
+            except Refusal as refusal:
+                raise HTTPException(refusal.status, str(refusal)) from None  # Gradio's routes know no other.
+            return message
+
+        async def send_with_policy(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).append("Content-Security-Policy", _POLICY)
+            await send(message)
+
+        try:
+            self._check(scope["path"], Headers(scope=scope))
+        except Refusal as refusal:
+            return await error_response(refusal, not scope["path"].startswith("/v1/"))(scope, receive, send)
+        await self.app(scope, receive_within_limit, send_with_policy)
+
+    def _check(self, path: str, headers: Headers) -> None:
+        key, host = self.settings.api_key, headers.get("host", "")
+        if key and path != "/health" and not compare_digest(_given_key(headers), key.encode()):
+            raise Refusal(401, "the API key is missing or wrong.", "invalid_api_key")
+        # A site that the operator visits can make the browser send requests here, also under a name of its own.
+        is_foreign = True
+        with suppress(ValueError):
+            is_renamed = not key and is_loopback(self.settings.host) and not is_loopback(urlsplit(f"//{host}").hostname)
+            is_foreign = is_renamed or ("origin" in headers and urlsplit(headers["origin"]).netloc != host)
+        if is_foreign:
+            raise Refusal(403, "this server takes no requests from other sites. Behind a proxy, set `--api-key`.")
+        if not _ROUTES.fullmatch(path):
+            raise Refusal(404, "there is nothing at this path. The API is under /v1.")
+        self.settings.check_size(int(headers.get("content-length", 0)))
+
+
+def _given_key(headers: Headers) -> bytes:
+    """A program sends it as a bearer token, and a browser as the password."""
+    scheme, _, value = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "basic":
+        with suppress(ValueError):
+            return b64decode(value).partition(b":")[2]
+    return value.strip().encode("latin-1") if scheme.lower() == "bearer" else b""

@@ -1,0 +1,78 @@
+"""A request's messages with their media as bytes. Nothing after this step opens a file or an address."""
+
+import os
+from collections.abc import Collection, Iterable
+from typing import Any
+from urllib.request import BaseHandler, Request, build_opener, url2pathname
+
+from ...configs.errors import InputError, located
+from ...processors.core.messages import Message
+from ...processors.media.download import download
+from ...processors.media.sources import open_source
+from .request import AudioPart, ChatRequest, ImagePart, Part, TextPart
+from .settings import ServerSettings
+
+
+def read_messages(request: ChatRequest, settings: ServerSettings, hears: bool) -> list[Message]:
+    """Media that the request names counts towards its size."""
+    size = 0
+
+    def read(part: Part) -> Any:
+        nonlocal size
+        if isinstance(part, TextPart):
+            return part.text
+        if isinstance(part, AudioPart):
+            modality, data = "audio", part.input_audio.data
+            url = data if data.startswith("data:") else f"data:;base64,{data}"
+        else:
+            modality, url = (
+                ("image", part.image_url.url) if isinstance(part, ImagePart) else ("video", part.video_url.url)
+            )
+        content = bytearray()
+        for piece in _pieces(url, settings):
+            settings.check_size(size := size + len(piece))
+            content += piece
+        with_audio = {"use_audio_in_video": True} if modality == "video" and hears else {}
+        return {"type": modality, modality: bytes(content), **with_audio}
+
+    messages = []
+    for index, message in enumerate(request.messages):
+        with located(f"message {index}"):
+            role = message.role.replace("developer", "system")
+            messages.append({"role": role, "content": list(map(read, message.content))})
+    return messages
+
+
+def _pieces(url: str, settings: ServerSettings) -> Iterable[bytes]:
+    scheme = url[:8].partition(":")[0].lower() if ":" in url[:8] else None
+    if scheme in ("http", "https"):
+        return download(url, build_opener(_OnlyHosts(settings.allow_host)).open)
+    with open_source(url if scheme == "data" else _allowed_file(url, scheme, settings)) as file:
+        return [file.read(settings.max_request_bytes + 1)]
+
+
+def _allowed_file(url: str, scheme: str | None, settings: ServerSettings) -> str:
+    """A file that is missing and one that is not allowed get one message, which so gives away nothing."""
+    name = url2pathname(url[len("file:") :].removeprefix("//")) if scheme == "file" else url
+    for folder in settings.allow_folder if name.isprintable() and len(name) < 4096 else ():
+        path = os.path.realpath(folder / name)
+        if path.startswith(os.path.join(folder, "")) and os.path.isfile(path):
+            return path
+    raise InputError(
+        "its media is neither inline nor a file in a folder that `--allow-folder` names. Send it as a URL that begins "
+        "like `data:image/png;base64,`."
+    )
+
+
+class _OnlyHosts(BaseHandler):
+    """urllib shows it every request, and so also each redirect."""
+
+    def __init__(self, hosts: Collection[str]) -> None:
+        self.hosts = {host.lower() for host in hosts}
+
+    def http_request(self, request: Request) -> Request:
+        if request.type == "ftp" or (request.host or "").lower() not in self.hosts:
+            raise InputError("its URL leads to a host that `--allow-host` does not name. Send the media as a data URL.")
+        return request
+
+    https_request = ftp_request = http_request

@@ -1,0 +1,98 @@
+"""One run of `polyvlm serve`: take the port, load the model, and serve until Ctrl-C."""
+
+import os
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import uvicorn
+
+from ...configs.errors import InputError, printable
+from ...loading.load import base_of, load_config, load_model, load_processor
+from ...processors.core.limits import is_set, limits
+from ..run import trained_options
+from .api import create_api
+from .engine import Engine, Served
+from .guard import Guard, is_loopback
+from .page import mount_page
+from .settings import BASE, ServerSettings
+
+# A small request can unpack to a lot, so a server's limits are lower than the library's.
+LIMITS = {"pixels": 50_000_000, "decoded_bytes": 2**30, "audio_seconds": 1800, "media_per_prompt": 64}
+MOST_PROMPT_TOKENS = 32_768
+
+
+def serve(model: str, dtype: str, quantize: str | None, compile: bool, settings: ServerSettings) -> None:
+    config = load_config(model).get_text_config()
+    context = min(getattr(config, "max_position_embeddings", MOST_PROMPT_TOKENS), MOST_PROMPT_TOKENS)
+    for name, value in (LIMITS | {"prompt_tokens": context}).items():
+        if not is_set(name):
+            setattr(limits, name, value)
+    with _bind(settings) as listener, TemporaryDirectory(prefix="polyvlm-") as folder:
+        os.environ["GRADIO_TEMP_DIR"] = folder
+        engine = load_engine(model, dtype, quantize, compile, settings)
+        try:
+            with suppress(KeyboardInterrupt):
+                create_server(engine, Path(folder), lambda: _announce(listener, settings)).run([listener])
+        finally:
+            engine.close()
+            engine.join()
+
+
+def load_engine(model: str, dtype: str, quantize: str | None, compile: bool, settings: ServerSettings) -> Engine:
+    """As in `polyvlm eval`, an adapter and its base each have their own processor."""
+    served = {}
+    for name, source in ((settings.name, model), (BASE, base_of(model))):
+        if source:
+            served[name] = Served(load_processor(source), trained_options(source) | settings.processor_kwargs)
+            served[name].processor.sort_arguments(**served[name].options)
+    return Engine(load_model(model, dtype, quantize, compile=compile), served, settings)
+
+
+def create_server(engine: Engine, folder: Path, on_start: Callable[[], None]) -> uvicorn.Server:
+    app = create_api(engine)
+    mount_page(app, engine, folder)
+    pages: Any = app.routes[-1]
+
+    class Server(uvicorn.Server):
+        async def startup(self, *args: Any, **kwargs: Any) -> None:
+            await super().startup(*args, **kwargs)
+            on_start()
+
+        async def shutdown(self, *args: Any, **kwargs: Any) -> None:
+            """uvicorn waits for open connections, so the replies and the page's heartbeats end first."""
+            engine.close()
+            pages.app.stop_event.set()
+            await super().shutdown(*args, **kwargs)
+
+    options: dict[str, Any] = {"log_level": "warning", "ws": "none", "timeout_graceful_shutdown": 5}
+    return Server(uvicorn.Config(Guard(app, engine.settings), **options))
+
+
+def _bind(settings: ServerSettings) -> socket.socket:
+    """Before the weights, which may take minutes. Connections are refused until the server listens."""
+    listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    if os.name == "posix":
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((settings.host, settings.port))
+    except OSError as error:
+        listener.close()
+        place = f"port {settings.port} of {settings.host}"
+        raise InputError(f"{place} cannot be used ({error.strerror}). Choose another `--port` or `--host`.") from None
+    return listener
+
+
+def _announce(listener: socket.socket, settings: ServerSettings) -> None:
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    url = f"http://{host}:{listener.getsockname()[1]}"
+    if not settings.api_key and not is_loopback(settings.host):
+        print("Anyone who reaches this machine can use the model. `--api-key` prevents that.", file=sys.stderr)
+    print(
+        printable(f"Serving {settings.name}. The page is at {url} and the API at {url}/v1. Ctrl-C stops it."),
+        flush=True,
+    )

@@ -1,0 +1,1 @@
+"""The families, and the ways to get a model and its processor."""

@@ -1,0 +1,163 @@
+"""`polyvlm.load`: a model and its processor from a hub id, a folder, an adapter or a training run."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from ..configs.base import MultimodalConfig
+from ..configs.defaults import Precision, Quantization
+from ..configs.errors import InputError, require_flag
+from ..configs.files import read_json
+from ..modeling.compiled.choice import compile_decoding
+from ..modeling.core.causal_lm import MultimodalForCausalLM
+from ..processors.core.processor import MultimodalProcessor
+from .devices import default_dtype
+from .registry import CONFIGS, FAMILIES
+
+DeviceMap = str | int | torch.device | Mapping[str, str | int | torch.device] | None
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    quantize: str | None = None,
+    dtype: str | torch.dtype = "auto",
+    device_map: DeviceMap = "auto",
+    modalities: Sequence[str] | None = None,
+    compile: bool = False,
+) -> tuple[MultimodalForCausalLM, MultimodalProcessor]:
+    """Load a model of any family with its processor.
+
+    Args:
+        source: A hub id, a checkpoint's folder, an adapter, or the folder of a finished `polyvlm train`. An adapter
+            is loaded on the base model that it names.
+        quantize: "4bit" (NF4) or "8bit" to quantize the decoder with bitsandbytes as it loads.
+        dtype: "float32", "bfloat16", "float16" or their `torch.dtype`. "auto" is the checkpoint's, or float16 on
+            a GPU that only emulates bfloat16.
+        device_map: Where the weights go, as in `from_pretrained`. "auto" uses the GPUs if there are any.
+        modalities: The media to load encoders for, such as `["image"]`, or `[]` for text only. The default is all.
+        compile: Decode with code that is compiled for this machine, and kept for later runs. Without a C++ compiler
+            it says so, and the model decodes as usual.
+
+    Returns:
+        The model, in evaluation mode, and the processor.
+
+    Example:
+        >>> model, processor = polyvlm.load("HuggingFaceTB/SmolVLM-256M-Instruct")
+        >>> polyvlm.Chat(model, processor).send([{"type": "image", "path": "photo.jpg"}, "What is this?"])
+    """
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"`source` is a {type(source).__name__}. Pass a hub id or the path of a folder.")
+    name = os.path.expanduser(source)
+    processor = load_processor(name)
+    return load_model(name, dtype, quantize, device_map, modalities, compile), processor
+
+
+def load_processor(name: str) -> MultimodalProcessor:
+    """The first half of `load`, which also shows cheaply that `name` is a model of ours."""
+    config = load_config(name)
+    [family] = [family for family in FAMILIES if family.model.config_class is type(config)]
+    base = base_of(name)
+    files = base if base and not read_json(name, "processor_config.json", {}) else name
+    processor = family.load_processor(files)
+    if files != name and read_json(name, "tokenizer_config.json", {}):  # It may have tokens that the base's lacks.
+        processor.tokenizer = type(processor.tokenizer).from_pretrained(name)
+    return processor
+
+
+def load_model(
+    name: str,
+    dtype: str | torch.dtype = "auto",
+    quantize: str | None = None,
+    device_map: DeviceMap = "auto",
+    modalities: Sequence[str] | None = None,
+    compile: bool = False,
+) -> MultimodalForCausalLM:
+    """The second half of `load`."""
+    require_flag("compile", compile)
+    if compile:
+        compile_decoding(plain := load_model(name, dtype, quantize, device_map, modalities))
+        return plain
+    if (base := base_of(name)) and read_json(name, "adapter_config.json", {}).get("num_virtual_tokens"):
+        from peft import PeftModel  # Only its wrapper adds virtual tokens.
+
+        wrapped: Any = PeftModel.from_pretrained(load_model(base, dtype, quantize, device_map, modalities), name)
+        return wrapped
+    precision = parse_dtype(dtype)
+    places = device_map.values() if isinstance(device_map, Mapping) else [device_map]
+    if precision is None and any(str(place) not in ("None", "cpu", "disk") for place in places):
+        precision = default_dtype(load_config(name).dtype)
+    options: dict[str, Any] = {} if modalities is None else {"modalities": modalities}
+    if quantize is not None:
+        options["quantization_config"] = _quantization_config(quantize, precision or load_config(name).dtype)
+    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=precision or "auto", device_map=device_map, **options)
+    return model
+
+
+def parse_dtype(dtype: str | torch.dtype) -> torch.dtype | None:
+    """None stands for "auto"."""
+    if (name := str(dtype).removeprefix("torch.")) not in list(Precision):
+        raise InputError(f"`dtype` is {dtype!r}. Choose one of {', '.join(Precision)}.")
+    return None if name == Precision.auto else getattr(torch, name)
+
+
+def absolute(name: str) -> str:
+    """`name` in a form that means the same from any working directory."""
+    return str(Path(name).resolve()) if Path(name).is_dir() else name
+
+
+def base_of(name: str) -> str | None:
+    """The model that the adapter `name` was trained on, or None if `name` is no adapter."""
+    if read_json(name, "config.json", {}):
+        return None
+    return read_json(name, "adapter_config.json", {}).get("base_model_name_or_path")
+
+
+def load_config(name: str) -> MultimodalConfig:
+    """The config of the model `name`, or of the one that it is an adapter for. A model of no family is refused."""
+    if _is_missing_folder(name):
+        raise InputError(f"there is no folder {name!r}. Pass a model's folder, an adapter's folder or a hub id.")
+    base = base_of(name)
+    if base and _is_missing_folder(base):
+        raise InputError(
+            f"{name!r} is an adapter for {base!r}, and there is no such folder. Correct `base_model_name_or_path` in "
+            "its adapter_config.json."
+        )
+    content = read_json(base or name, "config.json", {})
+    if not content and (checkpoints := sorted(path.name for path in Path(name).glob("checkpoint-*"))):
+        raise InputError(f"{name!r} holds no finished model. Pass one of its folders: {', '.join(checkpoints)}.")
+    if not content:
+        raise InputError(f"{name!r} has no config.json, and is no adapter that names a base model. Check the name.")
+    return parse_config(content, name)
+
+
+def parse_config(content: dict[str, Any], name: str) -> MultimodalConfig:
+    """The config for the `content` of the config.json of the model `name`."""
+    if (model_type := content.get("model_type")) not in CONFIGS:
+        raise InputError(f"{name!r} is a model of type {model_type}. Use one of: {', '.join(CONFIGS)}.")
+    config = CONFIGS[model_type].from_dict(content)
+    if not isinstance(config, MultimodalConfig):
+        raise InputError(f"{name!r} is a text-only {model_type}. Use a checkpoint with a vision tower.")
+    return config
+
+
+def _quantization_config(quantize: str, dtype: torch.dtype | str | None) -> BitsAndBytesConfig:
+    if quantize not in list(Quantization):
+        raise InputError(f"`quantize` is {quantize!r}. Choose {' or '.join(Quantization)}, or pass None.")
+    if quantize == Quantization.eight_bit:
+        return BitsAndBytesConfig(load_in_8bit=True)
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype or torch.float32,
+    )
+
+
+def _is_missing_folder(name: str) -> bool:
+    """Whether `name` is no folder and cannot be a hub id."""
+    return not Path(name).is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).exists())

@@ -1,0 +1,49 @@
+"""Acting once among the processes that `torchrun` or `accelerate launch` started, or as the only one."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+import torch
+from accelerate import PartialState, utils
+
+from ..configs.errors import printable
+
+
+@contextmanager
+def joined_processes() -> Iterator[None]:
+    joined_before = torch.distributed.is_available() and torch.distributed.is_initialized()
+    several = processes().num_processes > 1
+    try:
+        yield
+    finally:
+        if several and not joined_before:
+            torch.distributed.destroy_process_group()
+
+
+def processes() -> PartialState:
+    return PartialState(cpu=not has_accelerator())  # Without `cpu`, processes that have no GPU would each train alone.
+
+
+def has_accelerator() -> bool:
+    return torch.accelerator.is_available()
+
+
+def on_main(action: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `action` in the main process. All wait for it, and all get its result or its exception."""
+    outcome: list[Any] = [None, None]
+    if processes().is_main_process:
+        try:
+            outcome[0] = action(*arguments)
+        except Exception as error:
+            outcome[1] = error
+    result, failure = utils.broadcast_object_list(outcome)
+    if failure is not None:
+        raise failure
+    return result
+
+
+def say(text: str, file: IO[str] | None = None) -> None:
+    if processes().is_main_process:
+        print(printable(text), file=file or sys.stdout, flush=True)

@@ -1,0 +1,107 @@
+"""The families. Importing this registers them with transformers' Auto classes."""
+
+from typing import Any, NamedTuple
+
+from transformers import IMAGE_PROCESSOR_MAPPING, VIDEO_PROCESSOR_MAPPING, PreTrainedConfig
+from transformers.models import auto
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+)
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
+
+from ..modeling.core.causal_lm import MultimodalForCausalLM
+from ..modeling.deepseek_v4.model import DeepseekVisionForCausalLM
+from ..modeling.intern_s1.model import InternS1ForCausalLM
+from ..modeling.llava_onevision.model import OneVisionForCausalLM
+from ..modeling.minicpm_v.model import MiniCPMOForCausalLM, MiniCPMVForCausalLM
+from ..modeling.qwen2_5_omni.model import OmniForCausalLM, OmniThinkerForCausalLM
+from ..modeling.smolvlm.model import SmolForCausalLM
+from ..processors.core.processor import MultimodalProcessor
+from ..processors.deepseek_v4.processor import DeepseekV4VisionProcessor
+from ..processors.intern_s1.processor import InternS1Processor, InternS1VideoProcessor
+from ..processors.intern_s1.tokenizer import InternS1Tokenizer
+from ..processors.llava_onevision.processor import LlavaOnevisionProcessor
+from ..processors.minicpm_v.processor import MiniCPMOProcessor, MiniCPMVProcessor
+from ..processors.minicpm_v.slicing import MiniCPMVImageProcessor
+from ..processors.minicpm_v.tokenizer import LlamaTokenizerWrapper, MiniCPMOTokenizer, MiniCPMVTokenizer
+from ..processors.qwen2_5_omni.processor import Qwen2_5OmniProcessor
+from ..processors.smolvlm.processor import Idefics3Processor
+from .stock import keep_stock_models, read_scaled_rotations
+
+
+class Family(NamedTuple):
+    name: str
+    model: type[MultimodalForCausalLM]
+    processor: type[MultimodalProcessor]
+    tokenizers: tuple[type, ...] = ()  # Each named as in the checkpoints' files, without `Fast`.
+    # Only where the checkpoints name remote code for them, which a pipeline would otherwise offer to run.
+    image_processor: type | None = None
+    video_processor: type | None = None
+    auto_model_has_head: bool = False  # For model cards that generate with what `AutoModel` gives.
+
+    def load_processor(self, checkpoint: str) -> MultimodalProcessor:
+        return (self.processor if self.processor.stock_class else auto.AutoProcessor).from_pretrained(checkpoint)
+
+
+_MINICPM: dict[str, Any] = {
+    "image_processor": MiniCPMVImageProcessor,
+    "video_processor": MiniCPMVImageProcessor,
+    "auto_model_has_head": True,
+}
+
+FAMILIES = (
+    Family("LLaVA-OneVision", OneVisionForCausalLM, LlavaOnevisionProcessor),
+    Family("MiniCPM-V", MiniCPMVForCausalLM, MiniCPMVProcessor, (MiniCPMVTokenizer, LlamaTokenizerWrapper), **_MINICPM),
+    Family("MiniCPM-o", MiniCPMOForCausalLM, MiniCPMOProcessor, (MiniCPMOTokenizer,), **_MINICPM),
+    Family("Intern-S1", InternS1ForCausalLM, InternS1Processor, (InternS1Tokenizer,), None, InternS1VideoProcessor),
+    Family("Qwen2.5-Omni", OmniForCausalLM, Qwen2_5OmniProcessor),
+    Family("Qwen2.5-Omni", OmniThinkerForCausalLM, Qwen2_5OmniProcessor),
+    Family("DeepSeek-V4-Flash-Vision", DeepseekVisionForCausalLM, DeepseekV4VisionProcessor),
+    Family("SmolVLM", SmolForCausalLM, Idefics3Processor),
+)
+CONFIGS = {family.model.config_class.model_type: family.model.config_class for family in FAMILIES}
+
+
+def _register(family: Family) -> None:
+    config = family.model.config_class
+    # With label smoothing, `Trainer` shifts the labels only for the classes named here. The key is no model type,
+    # so no lookup finds it.
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[f"polyvlm/{config.model_type}"] = family.model.__name__
+    if config.stock_class:  # The other Auto classes gave transformers' own before this family came, and still do.
+        for served in (config, config.stock_class):
+            auto.AutoModelForCausalLM.register(served, family.model, exist_ok=True)
+        return
+
+    auto.AutoConfig.register(config.model_type, config, exist_ok=True)
+    headless = family.model if family.auto_model_has_head else family.model.backbone_class
+    auto.AutoModel.register(config, headless, exist_ok=True)
+    for auto_class in (auto.AutoModelForCausalLM, auto.AutoModelForImageTextToText, auto.AutoModelForMultimodalLM):
+        auto_class.register(config, family.model, exist_ok=True)
+    keep_stock_models(config)
+    if config.model_type not in CONFIG_MAPPING_NAMES:  # `transformers serve` reads this table, which `register` skips.
+        MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES[config.model_type] = family.model.__name__
+
+    auto.AutoProcessor.register(config, family.processor, exist_ok=True)
+    # `AutoProcessor` searches its own names before the registered classes.
+    PROCESSOR_MAPPING_NAMES.pop(config.model_type, None)
+
+    pixels = ((IMAGE_PROCESSOR_MAPPING, family.image_processor), (VIDEO_PROCESSOR_MAPPING, family.video_processor))
+    for mapping, preprocessor in pixels:
+        if preprocessor:
+            mapping.register(config, dict.fromkeys(("torchvision", "pil"), preprocessor), exist_ok=True)  # type: ignore[arg-type]
+
+    if family.tokenizers:
+        # A row here overrides the class that a saved tokenizer names.
+        TOKENIZER_MAPPING_NAMES.pop(config.model_type, None)
+    for tokenizer in family.tokenizers:
+        # Registered for the model's config, a tokenizer would lose to the repository's code.
+        placeholder = type(f"{tokenizer.__name__}Config", (PreTrainedConfig,), {"__module__": __name__})
+        auto.AutoTokenizer.register(placeholder, tokenizer, exist_ok=True)
+
+
+for _family in FAMILIES:
+    _register(_family)
+read_scaled_rotations(CONFIGS)

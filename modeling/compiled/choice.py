@@ -1,0 +1,43 @@
+"""What `compile=True` does to a model."""
+
+import sys
+from typing import Any
+
+from transformers import CompileConfig
+
+from ..core.adapters import unwrap
+from .build import Unavailable, compiler, kernel, run_compiler
+from .step import KernelSteps
+from .weights import Weights, has_kernel
+
+
+def compile_decoding(wrapped: Any) -> None:
+    """Give a model the fastest decoding step that it can have here, and say so if that is the plain one."""
+    model = unwrap(wrapped)
+    try:
+        if wrapped is not model:
+            raise Unavailable("its adapter has virtual tokens")
+        if has_kernel(model):
+            Weights(model)
+            kernel()
+            model.compiled_steps = KernelSteps
+        else:
+            use_torch_compile(model)
+    except Unavailable as reason:
+        print(f"The model decodes without compiling: {reason}.", file=sys.stderr)
+
+
+def use_torch_compile(model: Any) -> None:
+    places = {weight.device for weight in model.parameters()}
+    if len(places) > 1 or any(place.type == "meta" for place in places):
+        raise Unavailable("it is spread over several devices")
+    if (quantizer := getattr(model, "hf_quantizer", None)) and not quantizer.is_compileable:
+        raise Unavailable("`torch.compile` does not take its quantized layers")
+    run_compiler(compiler(), "--version")
+    # CUDA graphs would be recorded again for each length.
+    settings: Any = CompileConfig(dynamic=True, mode="default")
+    settings._compile_all_devices = True
+    model.compile_options = {"cache_implementation": "static", "compile_config": settings}
+    print(
+        "The first reply waits for `torch.compile`, which can take minutes. Later runs reuse its code.", file=sys.stderr
+    )

@@ -1,0 +1,1 @@
+"""What all models share: the backbone, the head, generation and checkpoint loading."""

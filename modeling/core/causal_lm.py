@@ -1,0 +1,207 @@
+"""The thin class over a backbone: the head, the loss and `generate`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from transformers import Cache, PreTrainedConfig
+from transformers.modeling_outputs import MultimodalMoeCausalLMOutputWithPast
+from transformers.modeling_utils import slice_logits_to_keep
+from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
+from transformers.utils import can_return_tuple
+
+from ...configs.base import TOKEN_TYPES
+from ...configs.errors import InputError
+from ...configs.trl_interface import trl_caller
+from ..layers.packing import AttentionMask, is_padding_mask
+from ..optimizations.auto_packing import pack_for_loss, should_pack
+from ..optimizations.chunked_loss import ItemCount, loss_in_chunks, should_chunk
+from ..optimizations.switches import is_on
+from .adapters import AdapterMixin, refuse_unmatched_adapter_keys
+from .backbone import MultimodalModel
+from .base import MultimodalPreTrainedModel, with_keywords
+from .generation import MultimodalGenerationMixin
+from .prompts import IGNORE
+from .trl_trainers import before_fused_head, join_trainer
+
+# What `ChatCollator` reads from an example. Naming them in `forward` keeps `Trainer` from dropping them.
+_MEDIA_COLUMNS = tuple(name for modality in TOKEN_TYPES for name in (modality, f"{modality}s"))
+EXAMPLE_COLUMNS = ("messages", "tools", "chat_template_kwargs", "system", "system_prompt", "history", *_MEDIA_COLUMNS)
+
+
+class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalGenerationMixin):
+    """A family names its `backbone_class`, `config_class` and `checkpoint_names`."""
+
+    backbone_class: ClassVar[type[MultimodalModel]]
+    base_model: MultimodalModel
+    accepts_loss_kwargs = True
+    _tp_plan = {"lm_head": "colwise_gather_output"}
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        backbone = cls.backbone_class
+        cls.input_modalities = [*backbone.layout_inputs, "text"]
+        embeddings = f"{cls.base_model_prefix}.{backbone.parts['language'][0]}.embed_tokens.weight"
+        cls._tied_weights_keys = {"lm_head.weight": embeddings}
+        if "backbone_class" in cls.__dict__:
+            columns = [*backbone.media_input_names(), *EXAMPLE_COLUMNS]
+            cls.forward = with_keywords(cls.forward, columns)  # type: ignore[method-assign]
+
+    def __init__(self, config: PreTrainedConfig, modalities: Sequence[str] | None = None) -> None:
+        config = self.config_class.from_stock(config)
+        if modalities is not None:
+            config.modalities = modalities
+        super().__init__(config)
+        text = config.get_text_config()
+        self.add_module(self.base_model_prefix, self.backbone_class(config))
+        self.lm_head = nn.Linear(text.hidden_size, text.vocab_size, bias=False)
+        self.register_load_state_dict_post_hook(refuse_unmatched_adapter_keys)
+        self.register_forward_pre_hook(before_fused_head, with_kwargs=True)
+        self.post_init()
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.base_model.get_input_embeddings()
+
+    def set_input_embeddings(self, value: nn.Module) -> None:
+        self.base_model.set_input_embeddings(value)
+
+    def get_decoder(self) -> nn.Module:
+        return self.base_model.get_decoder()
+
+    def get_encoder(self, modality: str | None = None) -> nn.Module:
+        """Without a modality, the model itself. PEFT would take anything else for the encoder of a seq2seq model."""
+        return self if modality is None else self.base_model.get_encoder(modality)
+
+    def get_compiled_call(self, compile_config: Any = None) -> Callable[..., Any]:
+        if self.compiled_steps and compile_config is None:
+            return self.compiled_steps(self)
+        return super().get_compiled_call(compile_config)
+
+    def add_model_tags(self, tags: list[str] | str) -> None:
+        """TRL's trainers end their set-up with this call, the only one from which a model can see their data."""
+        if frame := trl_caller():
+            join_trainer(self, frame.f_locals)
+        super().add_model_tags(tags)
+
+    @property
+    def get_image_features(self) -> Callable[..., Any]:
+        return self.base_model.get_image_features
+
+    @property
+    def get_video_features(self) -> Callable[..., Any]:
+        return self.base_model.get_video_features
+
+    @property
+    def get_audio_features(self) -> Callable[..., Any]:
+        return self.base_model.get_audio_features
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: torch.Tensor | None = None,
+        attention_mask: AttentionMask = None,
+        position_ids: torch.Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: torch.Tensor | None = None,
+        mm_token_type_ids: torch.Tensor | None = None,
+        mm_encoder_outputs: Mapping[str, Any] | None = None,
+        labels: torch.Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | torch.Tensor = 0,
+        skip_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> MultimodalMoeCausalLMOutputWithPast:
+        """Take the processor's output and return logits and, with `labels`, the causal loss.
+
+        In training with labels the head runs on the labelled positions only and `logits` is None, unless
+        `skip_logits` is False.
+        """
+        _refuse_raw_columns(kwargs)
+        targets = _targets(labels, kwargs.pop("shift_labels", None))
+        num_items = kwargs.pop("num_items_in_batch", None)
+        training = self.training and targets is not None
+        skip_logits = targets is not None and (training if skip_logits is None else skip_logits)
+        kwargs |= {"input_ids": input_ids, "inputs_embeds": inputs_embeds, "mm_token_type_ids": mm_token_type_ids}
+        kwargs |= {"attention_mask": attention_mask, "position_ids": position_ids, "cache": cache}
+        kwargs["use_cache"] = False if training and use_cache is None and cache is None else use_cache
+        if skip_logits:
+            kwargs, targets = self._without_padding(kwargs, targets)
+
+        outputs = dict(self.base_model(**kwargs, mm_encoder_outputs=mm_encoder_outputs, return_dict=True))
+        hidden = outputs.pop("last_hidden_state")
+        logits = None if skip_logits else self._score(slice_logits_to_keep(hidden, logits_to_keep))
+        loss = aux_loss = None
+        if targets is not None:
+            loss = self.causal_loss(hidden, targets.to(hidden.device), num_items, logits, logits_to_keep)
+        if outputs.get("router_logits"):
+            aux_loss = self._balance_loss(outputs["router_logits"], kwargs["attention_mask"], hidden)
+            loss = self._add_balance_loss(loss, aux_loss, targets, num_items)
+        return MultimodalMoeCausalLMOutputWithPast(loss=loss, aux_loss=aux_loss, logits=logits, **outputs)
+
+    def _without_padding(
+        self, inputs: dict[str, Any], targets: torch.Tensor | None
+    ) -> tuple[dict[str, Any], torch.Tensor | None]:
+        if targets is not None and is_on(self, "auto_packing") and should_pack(self.config, inputs, targets != IGNORE):
+            return pack_for_loss(inputs, targets)
+        return inputs, targets
+
+    def _score(self, hidden: torch.Tensor) -> torch.Tensor:
+        scaling = getattr(self.config.get_text_config(), "logits_scaling", None)
+        return self.lm_head(hidden) if scaling is None else self.lm_head(hidden) / scaling
+
+    def causal_loss(
+        self,
+        hidden: torch.Tensor,
+        targets: torch.Tensor,
+        num_items: ItemCount,
+        logits: torch.Tensor | None,
+        logits_to_keep: int | torch.Tensor,
+    ) -> torch.Tensor:
+        """The head runs on the labelled positions, unless `logits` are already those of all."""
+        if targets.shape != hidden.shape[:2]:
+            raise InputError(f"`labels` has the shape {list(targets.shape)}, but the prompt {list(hidden.shape[:2])}.")
+        labelled = targets != IGNORE
+        targets = targets[labelled]
+        if logits is not None and isinstance(logits_to_keep, int) and logits_to_keep == 0:
+            logits = logits[labelled.to(logits.device)]
+        else:
+            hidden = hidden[labelled]
+            if is_on(self, "chunked_loss") and should_chunk(self, hidden):
+                return loss_in_chunks(self, self._score, hidden, targets, num_items)
+            logits = self._score(hidden)
+        return self.loss_function(logits, None, logits.size(-1), shift_labels=targets, num_items_in_batch=num_items)
+
+    def _add_balance_loss(
+        self, loss: torch.Tensor | None, aux_loss: torch.Tensor, targets: torch.Tensor | None, num_items: ItemCount
+    ) -> torch.Tensor | None:
+        if loss is None or targets is None:
+            return None
+        # Under gradient accumulation each batch adds its share, as it does of the main loss.
+        share = 1 if num_items is None else int((targets != IGNORE).sum()) / int(num_items)
+        return loss + self.config.get_text_config().router_aux_loss_coef * share * aux_loss.to(loss.device)
+
+    def _balance_loss(
+        self, router_logits: Sequence[torch.Tensor], mask: AttentionMask, hidden: torch.Tensor
+    ) -> torch.Tensor:
+        """The load-balancing loss of a decoder with experts, over the tokens that are not padding."""
+        if hidden.requires_grad and self.is_activation_checkpointing and not router_logits[-1].requires_grad:
+            raise InputError("reentrant checkpointing gives the routers' loss no gradient. Pass `use_reentrant=False`.")
+        real = mask[:, -hidden.shape[1] :] if is_padding_mask(mask) else None
+        top_k = self.config.get_text_config().num_experts_per_tok
+        return load_balancing_loss_func(tuple(router_logits), router_logits[0].shape[-1], top_k, real)  # type: ignore[arg-type, return-value]
+
+
+def _refuse_raw_columns(kwargs: Mapping[str, Any]) -> None:
+    if raw := [name for name in EXAMPLE_COLUMNS if kwargs.get(name) is not None]:
+        raise InputError(f"the model got raw `{raw[0]}`. Pass examples through the processor or `ChatCollator` first.")
+
+
+def _targets(labels: torch.Tensor | None, shifted: torch.Tensor | None) -> torch.Tensor | None:
+    """For each position, the id that it should predict."""
+    if shifted is not None or labels is None:
+        return shifted
+    targets = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE)
+    if (targets == IGNORE).all():
+        raise InputError("no token of the batch has a label, so there is nothing to learn. Check for cut-off replies.")
+    return targets

@@ -1,0 +1,1 @@
+"""The optimizations, one to a file. `registry.py` names and applies them."""

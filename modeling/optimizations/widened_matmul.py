@@ -1,0 +1,95 @@
+"""Multiplying in float32 on a CPU that has no instructions for half precision.
+
+There bfloat16 matmuls take three times as long as float32 ones with AVX512. With AVX2 they take seven times, and their
+gradients seventy. So the weights stay as they are, and each matmul widens a block of them at a time.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from .switches import is_on
+
+FEWEST_ROWS = 6  # With fewer, widening the weights costs more than it saves.
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 2**18, 2**22  # In weights. A few rows gain from a block that stays in the cache.
+
+
+@cache
+def dtypes_without_onednn() -> frozenset[torch.dtype]:
+    if not torch.backends.mkldnn.is_available():
+        return frozenset()
+    checks = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}
+    return frozenset(dtype for dtype, name in checks.items() if not getattr(torch.ops.mkldnn, name)())
+
+
+@cache
+def emulated_dtypes() -> frozenset[torch.dtype]:
+    """With any AVX512, oneDNN takes bfloat16, and emulates the instructions if they are missing."""
+    lacks = torch.backends.cpu.get_cpu_capability() == "AVX512" and not torch.cpu._is_avx512_bf16_supported()
+    return dtypes_without_onednn() | ({torch.bfloat16} if lacks else set())
+
+
+def widens(module: nn.Module, dtype: torch.dtype) -> bool:
+    """Whether `module` multiplies CPU tensors of `dtype` in float32. The compiler makes its own choice."""
+    return not torch.compiler.is_compiling() and is_on(module, "widened_matmul") and dtype in emulated_dtypes()
+
+
+def in_float32(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    """`function` of the widened tensors, in the precision of the first."""
+
+    def widen(value: object) -> Any:
+        return value.float() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+
+    with torch.autocast("cpu", enabled=False):
+        return function(*map(widen, args), **{name: widen(value) for name, value in kwargs.items()}).to(args[0].dtype)
+
+
+def _blocks(rows: int, weight: torch.Tensor) -> Iterator[slice]:
+    size = min(max(rows * 2**13, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+    step = max(-(-len(weight) // max(round(weight.numel() / size), 1)), 64)
+    return (slice(start, start + step) for start in range(0, len(weight), step))
+
+
+class _WideLinear(torch.autograd.Function):
+    """Keeps no widened copy for the backward pass."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        wide = rows.float()
+        with torch.autocast("cpu", enabled=False):
+            parts = [
+                functional.linear(wide, weight[block].float(), None if bias is None else bias[block].float()).to(rows)
+                for block in _blocks(len(rows), weight)
+            ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Any) -> None:
+        rows, weight, _ = inputs
+        context.save_for_backward(rows if weight.requires_grad else None, weight)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        rows, weight = context.saved_tensors
+        wide, blocks = gradient.float(), list(_blocks(len(gradient), weight))
+        for_rows, for_weight, for_bias = context.needs_input_grad
+        results: list[Any] = [None] * 3
+        with torch.autocast("cpu", enabled=False):
+            if for_rows:
+                results[0] = sum(wide[:, block] @ weight[block].float() for block in blocks)
+            if for_weight:
+                rows = rows.float()
+                results[1] = torch.cat([(wide[:, block].T @ rows).to(weight) for block in blocks])
+            if for_bias:
+                results[2] = wide.sum(0)
+        return tuple(result if result is None else result.to(gradient) for result in results)
+
+
+def widened_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return _WideLinear.apply(inputs.reshape(-1, weight.shape[1]), weight, bias).view(*inputs.shape[:-1], len(weight))

@@ -1,0 +1,59 @@
+"""SmolVLM's tower and connector."""
+
+import math
+from functools import partial
+
+import torch
+from torch import nn
+from transformers import Idefics3VisionConfig, PreTrainedConfig
+
+from ...configs.smolvlm import Idefics3Config
+from ..layers.encoder import Encoder, join_patches, vit_blocks
+from ..optimizations.deduplicate_inputs import deduplicate_inputs
+
+
+class SmolVLMEmbeddings(nn.Module):
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__()
+        self.side = config.image_size // config.patch_size
+        self.patch_embedding = nn.Conv2d(3, config.hidden_size, config.patch_size, stride=config.patch_size)
+        self.position_embedding = nn.Embedding(self.side**2, config.hidden_size)
+
+    def forward(self, tiles: torch.Tensor) -> torch.Tensor:
+        """A tile of any size spreads its patches over the whole table of positions."""
+        patches = self.patch_embedding(tiles)
+        # This is `side * index // count` except at ties, where transformers' class follows float32's rounding.
+        count, arange = patches.shape[-1], partial(torch.arange, dtype=torch.float32, device="cpu")
+        edges = arange(1 / self.side, 1, 1 / self.side)
+        places = torch.bucketize(arange(count) * (1 / count), edges, right=True).to(patches.device)
+        positions = self.position_embedding((self.side * places[:, None] + places).flatten())
+        return patches.flatten(2).mT + positions.to(patches.device)
+
+
+class SmolVLMTower(Encoder):
+    config_class = Idefics3VisionConfig
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__(config)
+        self.embeddings = SmolVLMEmbeddings(config)
+        self.encoder = nn.ModuleDict({"layers": vit_blocks(config, config.num_hidden_layers)})
+        self.post_layernorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
+        self.post_init()
+
+    @deduplicate_inputs()
+    def forward(self, tiles: torch.Tensor) -> torch.Tensor:
+        """(tiles, 3, size, size) to (tiles, patches, width)."""
+        return self.post_layernorm(self.run_on_tiles(self.embeddings(tiles.to(self.dtype))))
+
+
+class SmolVLMConnector(nn.Module):
+    def __init__(self, config: Idefics3Config) -> None:
+        super().__init__()
+        self.side = config.scale_factor
+        projection = nn.Linear(config.vision_config.hidden_size * self.side**2, config.text_config.hidden_size, False)
+        self.modality_projection = nn.ModuleDict({"proj": projection})
+
+    def forward(self, patches: torch.Tensor) -> torch.Tensor:
+        """(tiles, patches, tower width) to (tiles, tokens, width)."""
+        grid = math.isqrt(patches.shape[1])
+        return self.modality_projection["proj"](join_patches(patches, (grid, grid), self.side))

@@ -1,0 +1,1 @@
+"""What all processors share: from messages to a batch."""

@@ -1,0 +1,186 @@
+"""Checking chat messages and bringing them into one form, in which content is a list of texts and `Media`."""
+
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict
+
+from ...configs.base import TOKEN_TYPES
+from ...configs.errors import InputError, located
+from ...configs.files import without_nones
+from .sequences import Item
+from .unread import refuse_unread_media
+from .weights import bad_mark
+
+
+class ChatMessage(TypedDict):
+    """A message in transformers' chat format. A template may read further keys."""
+
+    role: str
+    content: str | list[str | dict[str, Any]]
+    weight: NotRequired[int]  # 0 for a reply that is not learned.
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[dict[str, Any]]]
+    tool_call_id: NotRequired[str]
+
+
+Message = dict[str, Any]  # A parsed one, whose `content` is a list of strings and `Media`.
+
+# OpenAI's kinds of part, and the two that servers have added: the modality, and the key of the source.
+_NESTED_PARTS = {
+    "image_url": ("image", "url"),
+    "video_url": ("video", "url"),
+    "audio_url": ("audio", "url"),
+    "input_audio": ("audio", "data"),
+}
+# The other fields of a message that code or templates rely on.
+_FIELD_TYPES: dict[str, tuple[Any, str]] = {
+    "tool_calls": (list | tuple, "a list"),
+    "tool_call_id": (str | int, "a string"),
+    "reasoning_content": (str, "a string"),
+}
+# The keys under which a record or a message lists its media, with the modality of each.
+MEDIA_KEYS = {key: modality for modality in TOKEN_TYPES for key in (modality, f"{modality}s")}
+_TEXT_FIELDS = {"role", "content", "name", "tools", "response_format", *_FIELD_TYPES}
+_MEDIA_TAG = re.compile(f"<({'|'.join(TOKEN_TYPES)})>")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(eq=False)
+class Media:
+    """An image, video or audio clip of a prompt. `loaded` keeps what was read, so that `source` is read once."""
+
+    modality: str
+    source: Any
+    options: dict[str, Any] = field(default_factory=dict)
+    loaded: Any = None
+    _prepared: tuple[object, Item] | None = None
+
+    def remembered(self, settings: object, prepare: Callable[[], Item]) -> Item:
+        """The result of `prepare`, which a conversation's later turns take over while the `settings` stay."""
+        if self._prepared is None or self._prepared[0] != settings:
+            self._prepared = settings, prepare()
+        return replace(self._prepared[1], tensors=dict(self._prepared[1].tensors))
+
+
+def is_batch(conversation: object) -> bool:
+    return isinstance(conversation, list | tuple) and any(isinstance(first, list | tuple) for first in conversation[:1])
+
+
+def parse_messages(messages: object, root: Path = Path()) -> list[Message]:
+    """Copies of `messages` whose content is a list of strings and `Media`. Relative paths would start at `root`."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InputError("a conversation must be a list of at least one message, each with `role` and `content`.")
+    parsed = []
+    for index, message in enumerate(messages):
+        with located(f"message {index}"):
+            parsed.append(_parse_message(message, root))
+    return parsed
+
+
+def media_of(messages: Sequence[Message]) -> list[Media]:
+    return [part for message in messages for part in message["content"] if isinstance(part, Media)]
+
+
+def sources_of(messages: Sequence[Message]) -> list[tuple[str, Any]]:
+    """The modality and the source of everything that the model gets to see or hear."""
+    media = media_of(messages)
+    tracks = [("audio", item.options["audio_track"]) for item in media if "audio_track" in item.options]
+    return [(item.modality, item.source) for item in media] + tracks
+
+
+def texts_of(messages: Sequence[Message]) -> list[str]:
+    return [part for message in messages for part in message["content"] if isinstance(part, str)]
+
+
+def warn_of_lost_media(messages: Sequence[Message]) -> None:
+    """Warn of a training sample with tags and no media. A trainer that drops the column of files leaves such a one."""
+    questions = texts_of([message for message in messages if message["role"] == "user"])
+    if messages[-1]["role"] == "assistant" and not media_of(messages) and any(map(_MEDIA_TAG.search, questions)):
+        warnings.warn(
+            "A message has a tag such as <video> but no media, so the tag is ordinary text. If the files lie in a "
+            "column of the dataset, name it `images`, `videos` or `audios` and train with `polyvlm.ChatCollator`.",
+            stacklevel=3,
+        )
+
+
+def check_text(text: str) -> str:
+    """`text`, if a tokenizer can take it."""
+    if found := _SURROGATE.search(text):
+        raise InputError(
+            f"its text has the lone surrogate {found[0]!r} at position {found.start()}. Decode it with the encoding "
+            "that it was saved in."
+        )
+    return text
+
+
+def _parse_message(message: object, root: Path) -> Message:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
+        raise InputError("it has no `role`. Write it as {'role': 'user', 'content': ...}.")
+    fields = without_nones(message)
+    if "content" not in fields and "tool_calls" not in fields:
+        raise InputError("it has no `content`. Give it a string or a list of parts.")
+    for name, (types, wanted) in _FIELD_TYPES.items():
+        if name in fields and not isinstance(fields[name], types):
+            raise InputError(f"its `{name}` is a {type(fields[name]).__name__}. Give {wanted}.")
+    content = fields.get("content", "")
+    if isinstance(content, str):
+        content = [content]
+    if not isinstance(content, list | tuple):
+        raise InputError(f"its `content` is a {type(content).__name__}. Give a string or a list of parts.")
+    parts = [_parse_part(part) for part in content]
+    for key in reversed([key for key in MEDIA_KEYS if key in fields]):
+        _add_listed(parts, key, fields.pop(key))
+    parsed = fields | {"role": check_text(fields["role"]), "content": parts}
+
+    unread = {key: value for key, value in fields.items() if key not in _TEXT_FIELDS}
+    for part in (part for part in content if isinstance(part, Mapping)):
+        if parsed["role"] == "assistant" and (mark := bad_mark(part)):
+            raise InputError(f"a part's `{mark}` would be ignored. A reply is learned whole, or not with `weight` 0.")
+        if part["type"] not in TOKEN_TYPES:  # Of those, the processor checks every key.
+            unread |= {key: value for key, value in part.items() if key not in ("type", part["type"])}
+    refuse_unread_media(unread, sources_of([parsed]), root)
+    return parsed
+
+
+def _add_listed(parts: list[str | Media], key: str, value: object) -> None:
+    """Media that a message lists beside its content, as Ollama's do, fills its empty parts or else goes first."""
+    sources = (
+        list(value) if isinstance(value, list | tuple) else [] if isinstance(value, str) and not value else [value]
+    )
+    places = [part for part in parts if isinstance(part, Media) and part.modality == MEDIA_KEYS[key]]
+    empty = [place for place in places if place.source is None]
+    if not places:
+        parts[:0] = [Media(MEDIA_KEYS[key], source) for source in sources]
+    elif len(empty) == len(sources):
+        for place, source in zip(empty, sources, strict=True):
+            place.source = source
+    elif sources:
+        raise InputError(
+            f"it has {len(sources)} file(s) in `{key}`, but {len(empty)} tag(s) or empty part(s) for them. Give each "
+            "file one, or write all media into `content`."
+        )
+
+
+def _parse_part(part: object) -> str | Media:
+    if isinstance(part, str | Media):
+        return check_text(part) if isinstance(part, str) else part
+    if not isinstance(part, Mapping):
+        raise InputError(f"a part is a {type(part).__name__}. Write it as {{'type': 'image', 'image': ...}}.")
+    fields = without_nones(part)
+    kind = fields.pop("type", None)
+    if not isinstance(kind, str) or kind not in ("text", *_NESTED_PARTS, *TOKEN_TYPES):
+        raise InputError(f"a part has the type {kind!r}. Use one of: text, {', '.join(TOKEN_TYPES)}.")
+    if kind == "text":
+        if not isinstance(fields.get("text"), str):
+            raise InputError("a text part has no string under `text`. Write it as {'type': 'text', 'text': ...}.")
+        return check_text(fields["text"])
+    if kind in _NESTED_PARTS:
+        (modality, key), source = _NESTED_PARTS[kind], fields.get(kind)
+        return Media(modality, source.get(key) if isinstance(source, Mapping) else source)
+    sources = [fields.pop(key) for key in (kind, "path", "url", "base64") if key in fields]
+    if len(sources) > 1:
+        raise InputError(f"one {kind} part names {len(sources)} sources. Give each a part of its own.")
+    return Media(kind, sources[0] if sources else None, fields)

@@ -1,0 +1,98 @@
+"""The options of a processor call: which exist, and how the text options shape a batch."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from transformers import BatchFeature, PreTrainedTokenizerBase
+
+from ...configs.errors import InputError, require_integer
+from .sequences import TokenSequence, pad_sequences
+
+VIDEO_OPTIONS = ("num_frames", "fps", "do_sample_frames")
+OPTION_GROUPS = ("common_kwargs", "text_kwargs", "images_kwargs", "videos_kwargs", "audio_kwargs")
+
+
+@dataclass
+class TextOptions:
+    """The tokenizer arguments that a processor takes, with the meaning that transformers gives them."""
+
+    add_special_tokens: bool = True
+    padding: bool | str | None = None  # None pads whenever tensors are asked for.
+    padding_side: str | None = None
+    pad_to_multiple_of: int | None = None
+    truncation: bool | str = False
+    max_length: int | None = None
+    return_tensors: str | None = None
+    return_attention_mask: bool = True
+    return_mm_token_type_ids: bool = True
+
+    def __post_init__(self) -> None:
+        if self.padding not in (None, True, False, "longest", "max_length", "do_not_pad"):
+            raise InputError(f"`padding` is {self.padding!r}. Use True, False, 'longest' or 'max_length'.")
+        for name in ("max_length", "pad_to_multiple_of"):
+            if getattr(self, name) is not None:
+                require_integer(name, getattr(self, name))
+        if self.padding == "max_length" and self.max_length is None:
+            raise InputError("`padding='max_length'` needs `max_length`.")
+
+    @property
+    def truncates(self) -> bool:
+        return self.truncation not in (False, "do_not_truncate")
+
+    def truncate(self, sequence: TokenSequence, tokenizer: PreTrainedTokenizerBase) -> TokenSequence:
+        limit = self.max_length or tokenizer.model_max_length
+        if not self.truncates or len(sequence.ids) <= limit:
+            return sequence
+        start = len(sequence.ids) - limit if tokenizer.truncation_side == "left" else 0
+        short = sequence.cut(start, start + limit)
+        if len(short.items) < len(sequence.items):
+            raise InputError(
+                f"cutting the prompt from {len(sequence.ids)} to {limit} tokens would cut its media. "
+                "Raise `max_length`, or use fewer or smaller images and frames."
+            )
+        return short
+
+    def batch(
+        self, sequences: list[TokenSequence], tokenizer: PreTrainedTokenizerBase, with_replies: bool = False
+    ) -> BatchFeature:
+        length = None
+        padding = self.return_tensors is not None if self.padding is None else self.padding
+        if padding not in (False, "do_not_pad"):
+            length = self.max_length if padding == "max_length" else max(len(sequence.ids) for sequence in sequences)
+        if length and self.pad_to_multiple_of:
+            length += -length % self.pad_to_multiple_of
+        pad_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+        side = self.padding_side or tokenizer.padding_side
+        batch = pad_sequences(sequences, pad_id, length, side, self.return_tensors, with_replies)
+        if not self.return_attention_mask:
+            del batch["attention_mask"]
+        if not self.return_mm_token_type_ids:
+            del batch["mm_token_type_ids"]
+        return batch
+
+
+TEXT_OPTIONS = tuple(field.name for field in fields(TextOptions))
+
+
+def check_names(options: Mapping[str, Any], known: Collection[str]) -> None:
+    if unknown := sorted(options.keys() - set(known), key=str):
+        raise InputError(f"the option `{unknown[0]}` is unknown here. The options are: {', '.join(known) or 'none'}.")
+
+
+def item_options(call: Mapping[str, Any], part: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of a call, overridden by those of one message part."""
+    replaced = VIDEO_OPTIONS if part.keys() & set(VIDEO_OPTIONS) else ()
+    return {name: value for name, value in call.items() if name not in replaced} | dict(part)
+
+
+def split_options(kwargs: Mapping[str, Any], media_names: Collection[str]) -> tuple[TextOptions, dict[str, Any]]:
+    """The text options and the media options among `kwargs`, which may be nested as in transformers."""
+    options = {name: value for name, value in kwargs.items() if name not in OPTION_GROUPS and value is not None}
+    for group in OPTION_GROUPS:
+        if not isinstance(kwargs.get(group) or {}, Mapping):
+            raise InputError(f"`{group}` is a {type(kwargs[group]).__name__}. Pass a dict of options.")
+        options |= {name: value for name, value in (kwargs.get(group) or {}).items() if value is not None}
+    check_names(options, (*TEXT_OPTIONS, *media_names))
+    text = TextOptions(**{name: options.pop(name) for name in TEXT_OPTIONS if name in options})
+    return text, options

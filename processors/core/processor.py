@@ -1,0 +1,345 @@
+"""The base processor: from messages or prompts with media to model inputs, for every family."""
+
+import inspect
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from os import PathLike
+from typing import Any, ClassVar, Self
+
+from transformers import BatchFeature, ProcessorMixin
+
+from ...configs.base import MultimodalConfig
+from ...configs.errors import InputError, located
+from ...configs.files import read_json, without_nones
+from ...configs.trl_interface import SAMPLING_TRAINERS, as_image_rows, trl_caller
+from ..media.image import load_image
+from ..media.sampling import Timeline, check_sampling, every_frame
+from ..media.video import holds_frames, read_video
+from .budget import Budget
+from .marks import protect
+from .messages import Media, Message, check_text, is_batch, media_of, parse_messages, texts_of, warn_of_lost_media
+from .options import OPTION_GROUPS, TEXT_OPTIONS, VIDEO_OPTIONS, TextOptions, check_names, item_options, split_options
+from .pairing import distribute, locate
+from .sequences import Item, Span, TokenSequence
+from .template import Template, choose_template
+from .text import TextEncoder
+from .vocabulary import REMEDY, check_vocabulary
+
+MAX_FRAMES = 32
+
+
+class MultimodalProcessor(ProcessorMixin):
+    """Loads media, renders and expands prompts, finds replies and pads."""
+
+    # What a family supplies.
+
+    config_class: ClassVar[type[MultimodalConfig]]
+    # Per modality, the options that a call or a single message part may set.
+    media_options: ClassVar[dict[str, tuple[str, ...]]] = {"image": (), "video": VIDEO_OPTIONS}
+
+    @property
+    def markers(self) -> dict[str, str]:
+        """For each modality that the model takes, what stands for one item in a rendered prompt."""
+        raise NotImplementedError
+
+    def prepare(self, media: Media, options: dict[str, Any]) -> Item:
+        """The text, the spans and the tensors for loaded `media`."""
+        raise NotImplementedError
+
+    # What a family may override.
+
+    # For a family that leaves `AutoProcessor` to transformers: the class that it gives.
+    stock_class: ClassVar[type[ProcessorMixin] | None] = None
+    # What the template writes before a finished reply, but the model must write itself after the generation prompt.
+    reply_prefix: ClassVar[str] = ""
+    # A pattern for the turn and media markers that are neither in the template nor among the `placeholders`.
+    reserved_tokens: ClassVar[str] = "(?!)"
+    # The options that ask for more of a frame's detail than the defaults use. With one, no frame is scaled down early.
+    detail_options: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def placeholders(self) -> Collection[str]:
+        """The tokens without which the tokenizer cannot write a prompt with media."""
+        return self.markers.values()
+
+    def expand(self, parts: list[str | Media], options: dict[str, Any]) -> list[str | Item]:
+        """One prompt's texts and prepared media, in order. This is for a family whose items bear on each other."""
+
+        def prepared(media: Media) -> Item:
+            merged = item_options(options, media.options)
+            return media.remembered(merged, partial(self.prepare, media, merged))
+
+        return [part if isinstance(part, str) else prepared(part) for part in parts]
+
+    def pick_frames(self, timeline: Timeline, options: dict[str, Any]) -> list[int]:
+        """The frames to take from a video file when no sampling is asked for. They must be bounded in number."""
+        return timeline.spread(MAX_FRAMES)
+
+    def count_tokens(self, media: Media, options: dict[str, Any]) -> int:
+        """The placeholders that loaded `media` will take at least, found without preparing its tensors."""
+        return 0
+
+    @property
+    def picks_frames_by_rate(self) -> bool:
+        """Whether `pick_frames` also decides what `fps` means for a file."""
+        return False
+
+    @classmethod
+    def read_settings(cls, config: Any) -> dict[str, Any]:
+        """The constructor's arguments that follow from the model's config."""
+        return {}
+
+    def with_defaults(self, options: Mapping[str, Any]) -> Self:
+        """A processor that takes the media `options` for its own, as far as its saved files can hold them."""
+        return self
+
+    def template_content(self, parts: list[str | Media]) -> Any:
+        """A message's content in the form that the chat template takes."""
+        return [{"type": "text", "text": part} if isinstance(part, str) else {"type": part.modality} for part in parts]
+
+    def template_defaults(self) -> dict[str, Any]:
+        return {}
+
+    def show_prompt(self, messages: list[Message], template: Template) -> str:
+        """The prompt for `tokenize=False`."""
+        return template.render(messages)
+
+    def control_markers(self) -> Iterable[str]:
+        """What a message must not be able to write, besides the tokenizer's special tokens."""
+        return self.markers.values()
+
+    def distribute_media(
+        self, prompts: Sequence[str], inputs: dict[str, Any], options: dict[str, Any]
+    ) -> list[list[Media]]:
+        return distribute(prompts, inputs, self.markers)
+
+    def locate_media(self, prompt: str, media: list[Media]) -> list[str | Media]:
+        return locate(prompt, media, self.markers)
+
+    def options_per_sequence(self, options: dict[str, Any], sequences: int) -> list[dict[str, Any]]:
+        return [options] * sequences
+
+    def span_ids(self, span: Span, start: int) -> list[int]:
+        """The ids of a span that begins at position `start` of its sequence."""
+        return [self.tokenizer.convert_tokens_to_ids(span.token)] * span.length
+
+    def load_media(self, media: Media, options: dict[str, Any]) -> Any:
+        if media.modality == "image":
+            return load_image(media.source)
+        read = partial(read_video, media.source, may_shrink=options.keys().isdisjoint(self.detail_options))
+        if not options.get("do_sample_frames", True):
+            return read(None, None, every_frame)
+        num_frames, fps = options.get("num_frames"), options.get("fps")
+        if self.picks_frames_by_rate and not holds_frames(media.source):
+            check_sampling(num_frames, fps)
+            fps = None
+        return read(num_frames, fps, lambda timeline: self.pick_frames(timeline, options))
+
+    # The interface of transformers' processors.
+
+    @property
+    def pad_token_id(self) -> int | None:
+        """`Seq2SeqTrainer` pads its predictions with this."""
+        return self.tokenizer.pad_token_id
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: str | PathLike[str], *args: Any, **kwargs: Any) -> Any:
+        # `generate` continues from the last column. As a keyword, the side would also reach the audio's preprocessor.
+        side = kwargs.pop("padding_side", "left" if kwargs.get("tokenizer") is None else None)
+        processor = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        if side is not None:
+            processor.tokenizer.padding_side = processor.tokenizer.init_kwargs["padding_side"] = side
+        with located(f"checkpoint {str(pretrained_model_name_or_path)!r}"):
+            try:
+                tokens = processor.placeholders
+            except AttributeError as error:
+                raise InputError(f"the tokenizer names no placeholder token ({error}). {REMEDY}") from error
+            check_vocabulary(processor.tokenizer, tokens, cls.read_config(pretrained_model_name_or_path, kwargs))
+        return processor
+
+    @classmethod
+    def read_config(cls, checkpoint: str | PathLike[str], kwargs: dict[str, Any]) -> MultimodalConfig | None:
+        config = read_json(checkpoint, "config.json", kwargs)
+        return cls.config_class.from_dict(config) if config else None
+
+    @classmethod
+    def get_processor_dict(
+        cls, pretrained_model_name_or_path: str | PathLike[str], **kwargs: Any
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        saved, unused = super().get_processor_dict(pretrained_model_name_or_path, **kwargs)
+        config = cls.read_config(pretrained_model_name_or_path, kwargs)
+        settings = {} if config is None else cls.read_settings(config)
+        return settings | without_nones(saved), unused
+
+    def __call__(
+        self, images: Any = None, text: object = None, videos: Any = None, audio: Any = None, **kwargs: Any
+    ) -> BatchFeature:
+        """Model inputs for prompts that are already rendered, and the media that their markers stand for.
+
+        Each modality's items come as one list per prompt, or as a flat list that is dealt out in order.
+        """
+        prompts = [text] if isinstance(text, str) else text
+        if not isinstance(prompts, list | tuple) or not prompts or not all(isinstance(p, str) for p in prompts):
+            raise InputError("`text` must be a prompt or a list of prompts. For messages, use `apply_chat_template`.")
+        text_options, options = split_options(kwargs, self.option_names())
+        media = self.distribute_media(prompts, {"image": images, "video": videos, "audio": audio}, options)
+        sequences, encoder = [], self.text_encoder()
+        for index, sequence_options in enumerate(self.options_per_sequence(options, len(prompts))):
+            with _located_in_batch(index, len(prompts)):
+                self._check_modalities(media[index])
+                check_text(prompts[index])
+                self._check_length([prompts[index]], text_options)
+                prompt = protect(prompts[index])
+                sequences.append(self.encode_prompt(prompt, media[index], sequence_options, text_options, encoder))
+        batch = text_options.batch(sequences, self.tokenizer)
+        if (frame := trl_caller(between=1)) and frame.f_globals["__name__"] in SAMPLING_TRAINERS:
+            return _for_sampling_trainer(batch, [item for sequence in sequences for item in sequence.items])
+        return batch
+
+    def apply_chat_template(  # type: ignore[override]
+        self,
+        conversation: Sequence[Any],
+        chat_template: str | None = None,
+        *,
+        tokenize: bool = False,
+        return_dict: bool = False,
+        return_assistant_tokens_mask: bool = False,
+        sanitize_control_tokens: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Render one conversation or a list of them; with `tokenize`, load the media and return model inputs.
+
+        The arguments are transformers': `add_generation_prompt`, `continue_final_message`, `tools`, `return_tensors`,
+        `processor_kwargs`, the template's own variables and so on. Control tokens in a message are ordinary text
+        unless `sanitize_control_tokens` is False, and assistant masks need no markers in the template.
+        """
+        if sanitize_control_tokens and not tokenize:
+            raise InputError("`sanitize_control_tokens` acts on token ids. Pass `tokenize=True` with it.")
+        template, text_options, options = self.sort_arguments(chat_template=chat_template, **kwargs)
+        sanitize, with_replies = sanitize_control_tokens is not False, return_assistant_tokens_mask
+        conversations = conversation if is_batch(conversation) else [conversation]
+        results: list[Any] = []
+        text = self.text_encoder(template.source)
+        for index, sequence_options in enumerate(self.options_per_sequence(options, len(conversations))):
+            with _located_in_batch(index, len(conversations)):
+                messages = self.parse(conversations[index])
+                if tokenize:
+                    if not kwargs.get("continue_final_message"):
+                        warn_of_lost_media(messages)
+                    self._check_length(texts_of(messages), text_options)
+                    prompt = template.render_marked(messages, text, sanitize, with_replies)
+                    results.append(self.encode_prompt(prompt, media_of(messages), sequence_options, text_options, text))
+                else:
+                    results.append(self.show_prompt(messages, template))
+        if not tokenize:
+            return results if is_batch(conversation) else results[0]
+        batch = text_options.batch(results, self.tokenizer, with_replies)
+        return batch if return_dict else batch["input_ids"]
+
+    # The steps.
+
+    def encode_conversation(
+        self, conversation: object, for_training: bool = False, match_inference: bool = False, **kwargs: Any
+    ) -> TokenSequence:
+        """One conversation as a sequence, for `Chat` and `ChatCollator`. `kwargs` are `apply_chat_template`'s."""
+        template, text_options, options = self.sort_arguments(**kwargs)
+        messages, text = self.parse(conversation), self.text_encoder(template.source)
+        self._check_length(texts_of(messages), text_options)
+        prompt = template.render_marked(messages, text, sanitize=True, with_replies=for_training)
+        if match_inference:
+            prompt = template.open_as_in_inference(prompt, messages, text)
+        [options] = self.options_per_sequence(options, 1)
+        return self.encode_prompt(prompt, media_of(messages), options, text_options, text, close_replies=for_training)
+
+    def text_encoder(self, template: str | None = None) -> TextEncoder:
+        template = str(self.chat_template or self.tokenizer.chat_template) if template is None else template
+        media = (*self.markers.values(), *self.placeholders)
+        return TextEncoder(
+            self.tokenizer, self.control_markers(), media, self.reserved_tokens, template, self.reply_prefix
+        )
+
+    def option_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for names in self.media_options.values() for name in names))
+
+    def sort_arguments(
+        self, chat_template: str | None = None, processor_kwargs: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> tuple[Template, TextOptions, dict[str, Any]]:
+        """The template with its variables, the text options and the media options."""
+        names = (*TEXT_OPTIONS, *OPTION_GROUPS, *self.option_names())
+        variables = without_nones({**kwargs, **(processor_kwargs or {})})
+        options = {name: variables.pop(name) for name in names if name in variables}
+        source = choose_template(self.chat_template or self.tokenizer.chat_template, chat_template)
+        defaults = self.tokenizer.special_tokens_map | self.template_defaults()
+        template = Template(source, self.template_content, defaults, variables)
+        template.check()
+        return template, *split_options(options, self.option_names())
+
+    def parse(self, conversation: object) -> list[Message]:
+        messages = parse_messages(conversation)
+        self._check_modalities(media_of(messages))
+        return messages
+
+    def _check_modalities(self, media: Sequence[Media]) -> None:
+        if lacking := sorted({item.modality for item in media} - self.markers.keys()):
+            takes = ", ".join(self.markers)
+            raise InputError(f"this model takes no {lacking[0]}. Leave it out; it takes text, {takes}.")
+
+    def _check_length(self, texts: Sequence[str], text_options: TextOptions) -> None:
+        if not text_options.truncates:
+            Budget(self.tokenizer).check_texts(texts)
+
+    def encode_prompt(
+        self,
+        prompt: str,
+        media: list[Media],
+        options: dict[str, Any],
+        text_options: TextOptions,
+        text: TextEncoder,
+        close_replies: bool = False,
+    ) -> TokenSequence:
+        """The sequence for a marked prompt and its media."""
+        budget = Budget(self.tokenizer)
+        budget.check_count(len(media))
+        for item in media:
+            with located(f"{item.modality} part"):
+                if item.source is None:
+                    raise InputError(f"it has no source. Give it a `path`, a `url` or the `{item.modality}` itself.")
+                check_names(item.options, self.media_options[item.modality])
+        for number, item in enumerate(media, 1):
+            merged = item_options(options, item.options)
+            with located(f"item {number} of {len(media)}") if len(media) > 1 else nullcontext():
+                if item.loaded is None:
+                    item.loaded = self.load_media(item, merged)
+                tokens = self.count_tokens(item, merged)
+            budget.add(item.loaded, tokens)
+        parts = self.expand(self.locate_media(prompt, media), options)
+        sequence = text.encode(parts, self.span_ids, text_options.add_special_tokens, close_replies)
+        sequence = text_options.truncate(sequence, self.tokenizer)
+        budget.check_tokens(len(sequence.ids))
+        return sequence
+
+
+def _for_sampling_trainer(batch: BatchFeature, images: Sequence[Item]) -> BatchFeature:
+    """`batch` under keys that TRL's `GRPOTrainer` passes on. It knows how to cut pixels by `image_grid_thw`."""
+    kept = ("input_ids", "attention_mask", "mm_token_type_ids", "pixel_values", "image_grid_thw")
+    rows = as_image_rows([item.tensors for item in images]) if images and "image_grid_thw" not in batch else {}
+    return BatchFeature({name: batch[name] for name in kept if name in batch} | rows)
+
+
+def _located_in_batch(index: int, sequences: int) -> AbstractContextManager[None]:
+    return located(f"sequence {index}") if sequences > 1 else nullcontext()
+
+
+def as_multimodal(processor: ProcessorMixin) -> MultimodalProcessor:
+    """`processor`, or ours with the same parts if it is one that `AutoProcessor` leaves to transformers."""
+    for family in MultimodalProcessor.__subclasses__():
+        if type(processor) is family.stock_class:
+            names = list(inspect.signature(family.__init__).parameters)[1:]
+            return family(**{name: getattr(processor, name) for name in names})
+    if not isinstance(processor, MultimodalProcessor):
+        raise InputError(
+            f"a {type(processor).__name__} is not one of polyvlm's processors. Get one from `polyvlm.load`, or import "
+            "polyvlm first and load a checkpoint of a supported family with `AutoProcessor`."
+        )
+    return processor

@@ -1,0 +1,71 @@
+"""Finding the assistant's replies in a rendered prompt, with any chat template."""
+
+import operator
+import re
+from collections.abc import Callable, Iterable, Sequence
+from itertools import takewhile
+
+from ...configs.errors import InputError, located
+from .marks import PROBE, REPLY_END, REPLY_START
+from .messages import Message
+from .text import TextEncoder
+from .weights import is_learned
+
+_SPACE = re.compile(r"\s*")
+
+
+def common_length(first: Iterable[object], second: Iterable[object]) -> int:
+    """How many elements at the start of both are equal."""
+    return sum(takewhile(bool, map(operator.eq, first, second)))
+
+
+def learned_replies(messages: Sequence[Message]) -> list[int]:
+    """The indices of the messages that get labels."""
+    indices = []
+    for index, message in enumerate(messages):
+        with located(f"message {index}"):
+            indices += [index] * is_learned(message)
+    return indices
+
+
+def mark_replies(
+    prompt: str, messages: Sequence[Message], render: Callable[[list[Message]], str], text: TextEncoder
+) -> str:
+    """`prompt` with marks around each reply that is learned, and the end token after it.
+
+    Templates trim replies, drop reasoning and add tool calls, so a reply cannot be searched for. It is the stretch
+    that changes when the message is swapped for a probe. One rendering usually shows all of them.
+    """
+
+    def find(indices: set[int]) -> list[range]:
+        probe = {"role": "assistant", "content": [PROBE]}
+        around = render([probe if index in indices else one for index, one in enumerate(messages)]).split(PROBE)
+        return _between(prompt, around, text) if len(around) > len(indices) else []
+
+    learned = learned_replies(messages)
+    together = find(set(learned)) if len(learned) > 1 else []
+    pieces, done = [], 0
+    for number, index in enumerate(learned):
+        found = [together[number]] if len(together) == len(learned) else find({index})
+        if not found or found[0].start < done:
+            raise InputError(f"message {index}: the chat template does not show this reply. Give it `weight` 0.")
+        start, end = found[0].start, found[-1].stop
+        if (gap := _SPACE.match(prompt, end)) and (closing := text.control.match(prompt, gap.end())):
+            end = closing.end()
+        pieces += [prompt[done:start], REPLY_START, prompt[start:end], REPLY_END]
+        done = end
+    return "".join(pieces) + prompt[done:]
+
+
+def _between(prompt: str, around: Sequence[str], text: TextEncoder) -> list[range]:
+    """The stretches of `prompt` between the texts `around` the probes, or none if one of those is not there."""
+    first, *inner, last = around
+    start, found = common_length(prompt, first.removesuffix(text.reply_prefix)), []
+    for piece in (piece.removesuffix(text.reply_prefix) for piece in inner):
+        # What follows the last turn marker, such as an empty reasoning block, may depend on the next reply.
+        fixed = max((marker.end() for marker in text.control_in_reply.finditer(piece)), default=len(piece))
+        if not fixed or (end := prompt.find(piece[:fixed], start)) < 0:
+            return []
+        found.append(range(start, end))
+        start = end + common_length(prompt[end : end + len(piece)], piece)
+    return [*found, range(start, len(prompt) - common_length(reversed(prompt[start:]), reversed(last)))]

@@ -1,0 +1,142 @@
+"""One tokenized prompt with its media, and padding such sequences into a batch."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from transformers import BatchFeature
+from transformers.utils.chat_template_utils import Chat
+
+from ...configs.base import count_name
+from ...configs.errors import InputError
+
+
+class Span(NamedTuple):
+    """A run of the placeholder `token` that features of `modality` will fill."""
+
+    modality: str
+    token: str
+    length: int
+
+
+@dataclass
+class Item:
+    """An image, video or audio clip, ready for the model.
+
+    `text` replaces the item's marker and holds one `SPAN` mark for each of `spans`. `tensors` are model inputs that
+    are joined with other items' along the first axis. They alone decide the item's features.
+    """
+
+    text: str
+    spans: list[Span]
+    tensors: dict[str, torch.Tensor]
+
+    @property
+    def modalities(self) -> set[str]:
+        """Those of its spans, such as video and audio for a video with audio."""
+        return {span.modality for span in self.spans}
+
+    def __eq__(self, other: object) -> bool:
+        """Whether both give the same features."""
+        return (
+            isinstance(other, Item)
+            and self.tensors.keys() == other.tensors.keys()
+            and all(own is other.tensors[name] or own.equal(other.tensors[name]) for name, own in self.tensors.items())
+        )
+
+
+@dataclass
+class TokenSequence:
+    """Per token its id, its `mm_token_type_ids` value and whether it is part of a reply; per item its tokens."""
+
+    ids: list[int] = field(default_factory=list)
+    token_types: list[int] = field(default_factory=list)
+    in_reply: list[bool] = field(default_factory=list)
+    items: list[Item] = field(default_factory=list)
+    extents: list[range] = field(default_factory=list)
+
+    def extend(self, ids: list[int], token_type: int = 0, in_reply: bool = False) -> None:
+        self.ids += ids
+        self.token_types += [token_type] * len(ids)
+        self.in_reply += [in_reply] * len(ids)
+
+    def boundary_before(self, position: int) -> int:
+        """`position`, or the start of the item that it would cut in two."""
+        return next((extent.start for extent in self.extents if position in extent), position)
+
+    def truncated(self, max_length: int | None) -> "TokenSequence":
+        """For training: at most `max_length` tokens, ending before any item that they would split."""
+        if max_length is None:
+            return self
+        first, end = self.in_reply.index(True, 1), self.boundary_before(max_length)
+        if first >= end:
+            raise InputError(
+                f"its first reply begins after {first} tokens, so `max_length`={max_length} leaves no label. "
+                "Raise `max_length`, or use fewer or smaller images and frames."
+            )
+        return self.cut(0, end)
+
+    def cut(self, start: int, stop: int) -> "TokenSequence":
+        """Tokens `start` to `stop`, with the items that lie wholly among them."""
+        kept = [index for index, extent in enumerate(self.extents) if start <= extent.start and extent.stop <= stop]
+        return TokenSequence(
+            self.ids[start:stop],
+            self.token_types[start:stop],
+            self.in_reply[start:stop],
+            [self.items[index] for index in kept],
+            [range(self.extents[index].start - start, self.extents[index].stop - start) for index in kept],
+        )
+
+
+class ModelInputs(BatchFeature):
+    """A `BatchFeature` that a pipeline can batch with those of chats that have other media, or none.
+
+    A pipeline adds the chat under `text`, and then insists on equal keys. So the media moves under one key, whose
+    values the pipeline lists and `generate` joins.
+    """
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key == "text" and isinstance(value, Chat):
+            names = self.keys() - {"input_ids", "attention_mask", "mm_token_type_ids"}
+            self.data["sequence_media"] = {name: self.data.pop(name) for name in names}
+        super().__setitem__(key, value)
+
+
+def join_items(items: Sequence[Item]) -> dict[str, torch.Tensor]:
+    names = dict.fromkeys(name for item in items for name in item.tensors)
+    return {name: torch.cat([item.tensors[name] for item in items if name in item.tensors]) for name in names}
+
+
+def pad_sequences(
+    sequences: Sequence[TokenSequence],
+    pad_id: int,
+    length: int | None,
+    side: str,
+    return_tensors: str | None = "pt",
+    with_replies: bool = False,
+) -> BatchFeature:
+    """Model inputs for `sequences`, padded to `length` on `side`. With no length the sequences stay as they are."""
+    if side not in ("left", "right"):
+        raise InputError(f"`padding_side` is {side!r}. Use 'left' or 'right'.")
+
+    def pad(values: Sequence[int], filler: int = 0) -> list[int]:
+        padding = [filler] * ((length or 0) - len(values))
+        return [*padding, *values] if side == "left" else [*values, *padding]
+
+    data: dict[str, Any] = {
+        "input_ids": [pad(sequence.ids, pad_id) for sequence in sequences],
+        "attention_mask": [pad([1] * len(sequence.ids)) for sequence in sequences],
+        "mm_token_type_ids": [pad(sequence.token_types) for sequence in sequences],
+    }
+    if return_tensors is not None and len(set(map(len, data["input_ids"]))) > 1:
+        raise InputError("the sequences differ in length and cannot form a tensor. Pass `padding=True`.")
+    if with_replies:
+        data["assistant_masks"] = [pad(list(map(int, sequence.in_reply))) for sequence in sequences]
+
+    owned = [Counter(modality for item in sequence.items for modality in item.modalities) for sequence in sequences]
+    for modality in sorted(set().union(*owned)):
+        data[count_name(modality)] = torch.tensor([counts[modality] for counts in owned])
+    items = [item for sequence in sequences for item in sequence.items]
+    return ModelInputs(data | join_items(items), tensor_type=return_tensors)

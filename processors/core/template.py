@@ -1,0 +1,109 @@
+"""A chat template with its variables, rendered as plain text or with marks."""
+
+import functools
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jinja2 import Environment, TemplateError, meta
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from ...configs.errors import InputError
+from .marks import PROBE, REPLY_START, protect
+from .messages import Media, Message
+from .replies import mark_replies
+from .text import TextEncoder
+from .weights import is_learned
+
+_RENDER_ARGUMENTS = ("add_generation_prompt", "continue_final_message")
+_USUAL_ROLES = ("system", "user", "assistant")
+_FEATURES = ("documents", "enable_thinking", "load_audio_from_video", "tools")  # Any model can do without these.
+
+
+@dataclass(frozen=True)
+class Template:
+    """`defaults` are the model's own variables, such as `bos_token`; `variables` come from the caller."""
+
+    source: str
+    content: Callable[[list[str | Media]], Any]  # A message's parts in the form that `source` takes.
+    defaults: Mapping[str, Any]
+    variables: Mapping[str, Any]
+
+    def check(self) -> None:
+        """Refuse a variable that would be ignored, be it a typing error or a feature that the model lacks."""
+        for name, value in self.variables.items():
+            if name == "load_audio_from_video" and value:  # `transformers serve` asks every model for it.
+                warnings.warn("This model does not hear, so it gets no video's audio.", stacklevel=2)
+            elif (value or name not in _FEATURES) and name not in (*_RENDER_ARGUMENTS, *_variables_of(self.source)):
+                raise InputError(f"`{name}` is neither an option of this processor nor used by its chat template.")
+        if self.variables.get("add_generation_prompt") and self.variables.get("continue_final_message"):
+            raise InputError("`add_generation_prompt` does not go with `continue_final_message`. Pick one.")
+
+    def render(self, messages: Sequence[Message]) -> str:
+        if "tool_calls" not in self.source and any(message.get("tool_calls") for message in messages):
+            raise InputError("the chat template would drop `tool_calls`. Write the calls into the message's text.")
+        conversation = [message | {"content": self.content(message["content"])} for message in messages]
+        variables = {**self.defaults, **self.variables}
+        try:
+            return render_jinja_template([conversation], chat_template=self.source, **variables)[0][0]
+        except (TemplateError, TypeError) as error:  # The second comes from a field of the wrong type.
+            raise InputError(f"the chat template refuses these messages: {error}. Correct them.") from error
+
+    def check_roles(self, messages: Sequence[Message]) -> None:
+        """Refuse a role whose messages the template leaves out, as some do with one that they do not know."""
+        for role, index in {message["role"]: index for index, message in enumerate(messages)}.items():
+            if role in _USUAL_ROLES or f"'{role}'" in self.source or f'"{role}"' in self.source:
+                continue
+            probed = [*messages[:index], messages[index] | {"content": [PROBE]}, *messages[index + 1 :]]
+            if PROBE not in self.render(probed):
+                usual = ", ".join(_USUAL_ROLES)
+                raise InputError(f"message {index}: the chat template drops the role {role!r}. Use {usual}.")
+
+    def render_marked(self, messages: Sequence[Message], text: TextEncoder, sanitize: bool, with_replies: bool) -> str:
+        """The prompt with the caller's control tokens escaped and, if asked, the replies marked."""
+        anywhere, in_reply = (text.control, text.control_in_reply) if sanitize else (None, None)
+        safe = [protect(message, in_reply if message["role"] == "assistant" else anywhere) for message in messages]
+        template = replace(self, variables=protect(self.variables, anywhere))
+        prompt = template.render(safe)
+        template.check_roles(safe)
+        return mark_replies(prompt, safe, template.render, text) if with_replies else prompt
+
+    def open_as_in_inference(self, prompt: str, messages: list[Message], text: TextEncoder) -> str:
+        """The marked `prompt` of `messages`, with the generation prompt in front of its last reply where that fits.
+
+        Some templates open a finished reply differently, so a model would be tuned on one form and asked with another.
+        """
+        *history, last = messages
+        if not history or not is_learned(last):
+            return prompt
+        asking = replace(self, variables={**self.variables, "add_generation_prompt": True})
+        generation_prompt = asking.render_marked(history, text, sanitize=True, with_replies=True)
+        opening, _, reply = prompt.rpartition(REPLY_START)
+        if generation_prompt.rstrip().endswith("<think>"):
+            # The model must also learn to close the block, even if the reply has no reasoning.
+            whole = opening + reply
+            fits = whole.startswith(generation_prompt)
+            return generation_prompt + REPLY_START + whole.removeprefix(generation_prompt) if fits else prompt
+        return prompt if "</think>" in reply else generation_prompt + REPLY_START + reply
+
+
+@functools.lru_cache
+def _variables_of(source: str) -> frozenset[str]:
+    """The names that a template takes from its caller."""
+    plain = re.sub(r"\{%[-+\s]*(end)?generation[-+\s]*%\}", "", source)  # Only transformers' Jinja knows these tags.
+    try:
+        return frozenset(
+            meta.find_undeclared_variables(Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain))
+        )
+    except TemplateError as error:
+        raise InputError(f"the chat template is not valid Jinja ({error}). Correct it.") from error
+
+
+def choose_template(stored: str | Mapping[str, str] | None, name: str | None) -> str:
+    """The Jinja source for `name`, which is a source, the name of a stored template, or None for the default."""
+    source = stored.get(name or "default", name) if isinstance(stored, Mapping) else name or stored
+    if source is None:
+        raise InputError("the checkpoint has no default chat template. Pass one as `chat_template`.")
+    return source

@@ -1,0 +1,1 @@
+"""Intern-S1's processor."""

@@ -1,0 +1,106 @@
+"""Intern-S1's processor. The pixels of tiles and frames come from transformers' GOT-OCR2 image processor."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from transformers import BaseImageProcessor, InternVLVideoProcessor, PreTrainedTokenizerBase
+
+from ...configs.errors import InputError, require_integer
+from ...configs.intern_s1 import InternS1Config
+from ..core.marks import SPAN
+from ..core.messages import Media
+from ..core.options import VIDEO_OPTIONS
+from ..core.processor import MultimodalProcessor
+from ..core.sequences import Item, Span
+from ..media.sampling import Timeline
+
+_MOST_TILES = 4096  # Far beyond the model's context. The search for a grid takes the square of this.
+_TILING_OPTIONS = ("crop_to_patches", "min_patches", "max_patches")
+
+
+class InternS1Processor(MultimodalProcessor):
+    """Cuts an image into tiles with a thumbnail last, and numbers a video's frames."""
+
+    config_class = InternS1Config
+    media_options = {"image": _TILING_OPTIONS, "video": VIDEO_OPTIONS}
+    picks_frames_by_rate = True
+
+    def __init__(
+        self,
+        image_processor: BaseImageProcessor,
+        tokenizer: PreTrainedTokenizerBase,
+        image_seq_length: int = 256,
+        chat_template: str | None = None,
+    ) -> None:
+        self.image_seq_length = image_seq_length
+        super().__init__(image_processor, tokenizer, chat_template=chat_template or tokenizer.chat_template)
+
+    @classmethod
+    def read_settings(cls, config: InternS1Config) -> dict[str, Any]:
+        return {"image_seq_length": config.tokens_per_tile}
+
+    @property
+    def markers(self) -> dict[str, str]:
+        return {"image": self.tokenizer.context_image_token, "video": self.tokenizer.video_token}
+
+    @property
+    def placeholders(self) -> tuple[str, ...]:
+        return (self.tokenizer.start_image_token, self.tokenizer.end_image_token, self.markers["image"])
+
+    def template_content(self, parts: list[str | Media]) -> Any:
+        texts = [part for part in parts if isinstance(part, str)]
+        # The template finds a reply's reasoning only in a string.
+        return "\n".join(texts) if len(texts) == len(parts) else super().template_content(parts)
+
+    def pick_frames(self, timeline: Timeline, options: dict[str, Any]) -> list[int]:
+        if "fps" not in options:
+            return super().pick_frames(timeline, options)
+        return timeline.spread(max(1, int(len(timeline) * options["fps"] / timeline.rate + 1e-9)))
+
+    def count_tokens(self, media: Media, options: dict[str, Any]) -> int:
+        if media.modality == "video":
+            return len(media.loaded.frames) * self.image_seq_length
+        tiles = self.image_processor.get_number_of_image_patches(*media.loaded.size[::-1], self._tiling(options))
+        return tiles * self.image_seq_length
+
+    def prepare(self, media: Media, options: dict[str, Any]) -> Item:
+        return self._image(media.loaded, options) if media.modality == "image" else self._video(media.loaded.frames)
+
+    def _tiling(self, options: dict[str, Any]) -> dict[str, Any]:
+        limits = {name: options.get(name, getattr(self.image_processor, name)) for name in _TILING_OPTIONS[1:]}
+        for name, value in limits.items():
+            require_integer(name, value)
+        if limits["min_patches"] > limits["max_patches"]:
+            raise InputError(f"`min_patches` is more than `max_patches` in {limits}. Lower the one or raise the other.")
+        if limits["max_patches"] > _MOST_TILES:
+            raise InputError(f"`max_patches` is {limits['max_patches']}. Pass at most {_MOST_TILES}.")
+        # The checkpoints' files turn tiling off, and the authors' processor turns it on again.
+        return limits | {"crop_to_patches": options.get("crop_to_patches", True)}
+
+    def _image(self, image: Image.Image, options: dict[str, Any]) -> Item:
+        tiles = self._pixels(image, **self._tiling(options))
+        tensors = {"pixel_values": tiles, "image_num_tiles": torch.tensor([len(tiles)])}
+        return Item(self._tagged_span, [self._span("image", len(tiles))], tensors)
+
+    def _video(self, frames: np.ndarray) -> Item:
+        # A checkpoint's video settings may name a size and statistics that the tower was not trained on.
+        pixels = torch.cat([self._pixels(Image.fromarray(frame), crop_to_patches=False) for frame in frames])
+        text = "\n".join(f"Frame{number}: {self._tagged_span}" for number in range(1, len(frames) + 1))
+        tensors = {"pixel_values_videos": pixels.flatten(1), "video_num_frames": torch.tensor([len(frames)])}
+        return Item(text, [self._span("video", 1)] * len(frames), tensors)
+
+    def _pixels(self, image: Image.Image, **options: Any) -> torch.Tensor:
+        return self.image_processor([image], return_tensors="pt", **options)["pixel_values"]
+
+    @property
+    def _tagged_span(self) -> str:
+        return self.tokenizer.start_image_token + SPAN + self.tokenizer.end_image_token
+
+    def _span(self, modality: str, tiles: int) -> Span:
+        return Span(modality, self.tokenizer.context_image_token, tiles * self.image_seq_length)
+
+
+class InternS1VideoProcessor(InternVLVideoProcessor):
+    """What `AutoVideoProcessor`, and so a pipeline, loads in place of the checkpoint's code of this name."""

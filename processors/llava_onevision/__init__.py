@@ -1,0 +1,1 @@
+"""LLaVA-OneVision's processor."""

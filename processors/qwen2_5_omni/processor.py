@@ -1,0 +1,278 @@
+"""Qwen2.5-Omni's processor. Pixels and mel frames come from transformers' Qwen2-VL and Whisper preprocessors."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from transformers import BaseImageProcessor, BaseVideoProcessor, BatchFeature, PreTrainedTokenizerBase
+from transformers.feature_extraction_sequence_utils import SequenceFeatureExtractor
+from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+from ...configs.errors import InputError, located, require_integer
+from ...configs.qwen2_5_omni import Qwen2_5OmniConfig, audio_tokens
+from ..core.marks import SPAN, any_of
+from ..core.messages import Media, Message
+from ..core.options import VIDEO_OPTIONS
+from ..core.processor import MultimodalProcessor
+from ..core.sequences import Item, Span
+from ..media.audio import holds_samples, read_audio, read_track
+from ..media.sampling import Timeline, check_sampling
+from ..media.sources import describe, open_source
+from ..media.video import Video, count_frames, holds_frames
+from .time import frame_pair_times, weave
+
+DEFAULT_FPS = 2.0
+MAX_FRAMES = 128  # From a video file, unless sampling is asked for.
+MAX_VIDEO_TOKENS = 16384  # The frames of such a file are shrunk to fit.
+FRAME_PIXELS = (128 * 28 * 28, 768 * 28 * 28)  # The checkpoints' files hold the limits for images only.
+_MAX_ASPECT = 200  # transformers' preprocessors refuse a thinner strip.
+_LONGEST_STRIP = 50_000  # Widened, a longer one would have more pixels than any image keeps.
+_PIXEL_OPTIONS = ("min_pixels", "max_pixels")
+_AUDIO_FLAGS = ("use_audio_in_video", "load_audio_from_video")  # The authors' name, and transformers'.
+
+
+class Clip(NamedTuple):
+    video: Video
+    fps: float
+    audio: np.ndarray | None
+
+
+# `AutoProcessor` finds a class by the name in the checkpoint's files.
+class Qwen2_5OmniProcessor(MultimodalProcessor):
+    """Takes images, videos and audio clips in any order. With `use_audio_in_video`, a video brings its own audio."""
+
+    config_class = Qwen2_5OmniConfig
+    media_options = {
+        "image": _PIXEL_OPTIONS,
+        "video": (*_PIXEL_OPTIONS, *VIDEO_OPTIONS, *_AUDIO_FLAGS, "audio_track", "sampling_rate"),
+        "audio": ("sampling_rate",),
+    }
+    detail_options = _PIXEL_OPTIONS
+
+    def __init__(
+        self,
+        image_processor: BaseImageProcessor,
+        video_processor: BaseVideoProcessor,
+        feature_extractor: SequenceFeatureExtractor,
+        tokenizer: PreTrainedTokenizerBase,
+        chat_template: str | None = None,
+        position_id_per_seconds: int = 25,
+        seconds_per_chunk: float = 2,
+    ) -> None:
+        self.position_id_per_seconds, self.seconds_per_chunk = position_id_per_seconds, seconds_per_chunk
+        super().__init__(image_processor, video_processor, feature_extractor, tokenizer, chat_template=chat_template)
+
+    def __call__(  # type: ignore[override]
+        self, text: object = None, images: Any = None, videos: Any = None, audio: Any = None, **kwargs: Any
+    ) -> BatchFeature:
+        """As the base class, with the argument order of transformers' class of this name."""
+        return super().__call__(images, text, videos, audio, **kwargs)
+
+    @classmethod
+    def read_settings(cls, config: Qwen2_5OmniConfig) -> dict[str, Any]:
+        return {name: getattr(config, name) for name in ("position_id_per_seconds", "seconds_per_chunk")}
+
+    @property
+    def markers(self) -> dict[str, str]:
+        return {modality: getattr(self.tokenizer, f"{modality}_token") for modality in self.media_options}
+
+    def option_names(self) -> tuple[str, ...]:
+        return tuple(name for name in super().option_names() if name != "audio_track")  # It belongs to one video.
+
+    def parse(self, conversation: object) -> list[Message]:
+        # The template joins texts with nothing between, so two of them could spell a control token together.
+        def joined(parts: list[Any]) -> list[Any]:
+            runs = groupby(parts, key=lambda part: isinstance(part, str))
+            return [part for is_text, run in runs for part in (["".join(run)] if is_text else run)]
+
+        return [message | {"content": joined(message["content"])} for message in super().parse(conversation)]
+
+    def distribute_media(
+        self, prompts: Sequence[str], inputs: dict[str, Any], options: dict[str, Any]
+    ) -> list[list[Media]]:
+        """With `use_audio_in_video`, `audio` may hold each video's track too, in the order of the prompt."""
+        distribute, video, audio = super().distribute_media, self.markers["video"], self.markers["audio"]
+        with suppress(InputError):
+            clips = distribute(
+                [prompt.replace(video, audio) for prompt in prompts], {"audio": inputs["audio"]}, options
+            )
+            places = [any_of((video, audio)).findall(prompt) for prompt in prompts]
+            if any(map(options.get, _AUDIO_FLAGS)) and list(map(len, clips)) == list(map(len, places)):
+                media = distribute(prompts, inputs | {"audio": None}, options)
+                for items, markers, sounds in zip(media, places, clips, strict=True):
+                    tracks = [sound for marker, sound in zip(markers, sounds, strict=True) if marker == video]
+                    for item, track in zip([item for item in items if item.modality == "video"], tracks, strict=False):
+                        item.options["audio_track"] = track.source
+                    items += [sound for sound in sounds if sound not in tracks]
+                return media
+        return distribute(prompts, inputs, options)
+
+    # Loading.
+
+    def pick_frames(self, timeline: Timeline, options: dict[str, Any]) -> list[int]:
+        indices = timeline.every(DEFAULT_FPS)
+        return indices if len(indices) <= MAX_FRAMES else timeline.spread(MAX_FRAMES)
+
+    def load_media(self, media: Media, options: dict[str, Any]) -> Any:
+        if media.modality == "image":
+            return super().load_media(media, options)
+        if media.modality == "audio":
+            return self._load_audio(media.source, options)
+        with ExitStack() as stack:
+            if not holds_frames(media.source):  # Frames and audio come from one download, or one pass over a stream.
+                with located(f"video {describe(media.source)}"):
+                    media = replace(media, source=stack.enter_context(open_source(media.source)))
+            return self._load_clip(media, options)
+
+    def _load_clip(self, media: Media, options: dict[str, Any]) -> Clip:
+        fps = options.get("fps", DEFAULT_FPS)
+        check_sampling(None, fps)
+        if holds_frames(media.source) and getattr(media.source, "times", None) is None:
+            # Here `fps` states the frames' rate, and chooses none.
+            video = super().load_media(media, {name: value for name, value in options.items() if name != "fps"})
+            fps *= len(video.frames) / count_frames(media.source)
+        else:
+            video = super().load_media(media, options)
+
+        audio, heard = None, next((options[name] for name in _AUDIO_FLAGS if name in options), None)
+        if heard and "audio_track" in options:
+            audio = self._load_audio(options["audio_track"], options)
+        elif heard and not holds_frames(media.source):
+            audio = read_track(media.source, self.feature_extractor.sampling_rate, self._check_seconds)
+        elif heard is None and "audio_track" in options:
+            warnings.warn("A video's `audio_track` is not heard without `use_audio_in_video=True`.", stacklevel=1)
+        return Clip(video, fps, audio)
+
+    def _load_audio(self, source: object, options: dict[str, Any]) -> np.ndarray:
+        if "sampling_rate" in options and holds_samples(source):
+            source = {"array": source, "sampling_rate": options["sampling_rate"]}
+        return read_audio(source, self.feature_extractor.sampling_rate, self._check_seconds)
+
+    def _check_seconds(self, seconds: float) -> None:
+        length = self._audio_tokens(round(seconds * self.feature_extractor.sampling_rate))
+        if length > (limit := self.tokenizer.model_max_length):
+            raise InputError(
+                f"it lasts at least {seconds:.0f} s, and the model's {limit} tokens hold "
+                f"{seconds * limit / length:.0f} s. Split it into shorter parts."
+            )
+
+    # Counting.
+
+    def count_tokens(self, media: Media, options: dict[str, Any]) -> int:
+        if media.modality == "audio":
+            return self._audio_tokens(len(media.loaded))
+        if media.modality == "image":
+            patches, size, audio = 1, media.loaded.size, None
+        else:
+            frames, audio = media.loaded.video.frames, media.loaded.audio
+            patches, size = self._temporal_patches(media), frames.shape[1:3]
+        side = self.image_processor.patch_size * self.image_processor.merge_size
+        area = math.prod(smart_resize(*_widened(size), side, *self._pixel_limits(media, options).values()))
+        return patches * area // side**2 + (0 if audio is None else self._audio_tokens(len(audio)))
+
+    def _audio_tokens(self, samples: int) -> int:
+        return audio_tokens(math.ceil(samples / self.feature_extractor.hop_length))
+
+    def _temporal_patches(self, media: Media) -> int:
+        return math.ceil(len(media.loaded.video.frames) / self.video_processor.temporal_patch_size)
+
+    def _pixel_limits(self, media: Media, options: dict[str, Any]) -> dict[str, int]:
+        """The least and the most pixels of an image or a frame."""
+        if media.modality == "image":
+            size = self.image_processor.size
+            return _override_limits(options, size["shortest_edge"], size["longest_edge"])
+        (least, most), videos = FRAME_PIXELS, self.video_processor
+        if not holds_frames(media.source) and not options.keys() & set(VIDEO_OPTIONS):
+            per_patch = MAX_VIDEO_TOKENS // self._temporal_patches(media)
+            most = min(most, per_patch * (videos.patch_size * videos.merge_size) ** 2)
+        return _override_limits(options, least, most)
+
+    # Expansion.
+
+    def prepare(self, media: Media, options: dict[str, Any]) -> Item:
+        with located(f"{media.modality} {describe(media.source)}"):
+            if media.modality == "audio":
+                tensors, length = self._audio(media.loaded)
+                return Item(SPAN, [self._span("audio", length)], tensors)
+            return (self._image if media.modality == "image" else self._video)(media, options)
+
+    def _span(self, modality: str, length: int) -> Span:
+        return Span(modality, self.markers[modality], length)
+
+    def _image(self, media: Media, options: dict[str, Any]) -> Item:
+        images = self.image_processor
+        size = self._pixel_limits(media, options)
+        tensors = dict(images([_widen(media.loaded)], size=size, return_tensors="pt"))
+        length = int(tensors["image_grid_thw"].prod()) // images.merge_size**2
+        return Item(SPAN, [self._span("image", length)], tensors)
+
+    def _video(self, media: Media, options: dict[str, Any]) -> Item:
+        clip, videos = media.loaded, self.video_processor
+        times = frame_pair_times(clip.video, clip.fps, videos.temporal_patch_size, self.position_id_per_seconds)
+        frames = np.require(clip.video.frames, requirements=("C", "W"))
+        if _widened(frames.shape[1:3]) != frames.shape[1:3]:
+            frames = np.stack([np.asarray(_widen(Image.fromarray(frame))) for frame in frames])
+        pixels = videos(
+            [torch.from_numpy(frames).permute(0, 3, 1, 2)],
+            size=self._pixel_limits(media, options),
+            input_data_format="channels_first",
+            do_sample_frames=False,
+            return_tensors="pt",
+        )
+        # Whole numbers, because `.to(dtype)` would round transformers' `video_second_per_grid`.
+        tensors = {
+            "video_patch_times": times,
+            **{key: pixels[key] for key in ("pixel_values_videos", "video_grid_thw")},
+        }
+        per_patch = int(pixels["video_grid_thw"][0, 1:].prod()) // videos.merge_size**2
+        if clip.audio is None:
+            return Item(SPAN, [self._span("video", len(times) * per_patch)], tensors)
+
+        audio, length = self._audio(clip.audio)
+        runs = weave(times, per_patch, length, int(self.position_id_per_seconds * self.seconds_per_chunk))
+        text = self.tokenizer.audio_bos_token + SPAN * len(runs) + self.tokenizer.audio_eos_token
+        return Item(text, [self._span(*run) for run in runs], tensors | audio)
+
+    def _audio(self, samples: np.ndarray) -> tuple[dict[str, torch.Tensor], int]:
+        """The model inputs for an audio clip, and its number of tokens."""
+        mel = self.feature_extractor
+        frames = math.ceil(len(samples) / mel.hop_length)
+        length, seconds = audio_tokens(frames), len(samples) / mel.sampling_rate
+        if length == 0:
+            shortest = 2000 * mel.hop_length // mel.sampling_rate
+            raise InputError(f"it lasts {1000 * seconds:.0f} ms and gives no token. Pass more than {shortest} ms.")
+        # The model was trained on clips followed by minutes of zeros. Past these few, no frame sees the clip.
+        padded = np.pad(samples, (0, frames * mel.hop_length - len(samples) + 2 * mel.n_fft))
+        features = mel(padded, sampling_rate=mel.sampling_rate, max_length=len(padded), return_tensors="pt")
+        mel_frames = features["input_features"][0].T[:frames]
+        return {"input_features": mel_frames, "audio_num_frames": torch.tensor([frames])}, length
+
+
+def _override_limits(options: dict[str, Any], least: int, most: int) -> dict[str, int]:
+    for name in options.keys() & set(_PIXEL_OPTIONS):
+        require_integer(name, options[name])
+    most = options.get("max_pixels", max(most, options.get("min_pixels", 0)))
+    # Enlarging rounds up, so a lower limit equal to `most` would overshoot it.
+    least = options.get("min_pixels", least if least <= most else -(-most // 2))
+    if least > most:
+        raise InputError("`min_pixels` is more than `max_pixels`. Lower the one or raise the other.")
+    return {"shortest_edge": least, "longest_edge": most}
+
+
+def _widened(sides: tuple[int, ...]) -> tuple[int, int]:
+    """A size near `sides` that is not too thin."""
+    short = max(min(sides), math.ceil(min(max(sides), _LONGEST_STRIP) / _MAX_ASPECT))
+    first, second = (min(max(side, short), _MAX_ASPECT * short) for side in sides)
+    return first, second
+
+
+def _widen(image: Image.Image) -> Image.Image:
+    size = _widened(image.size)
+    return image if size == image.size else image.resize(size, Image.Resampling.BICUBIC)

@@ -1,0 +1,1 @@
+"""SmolVLM's processor."""

@@ -1,0 +1,133 @@
+"""SmolVLM's processor. The pixels come from transformers' image processor."""
+
+import copy
+import math
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+import transformers
+from PIL import Image
+from transformers import BaseImageProcessor, PreTrainedTokenizerBase
+
+from ...configs.errors import InputError, require_flag, require_integer
+from ...configs.smolvlm import Idefics3Config
+from ..core.marks import SPAN
+from ..core.messages import Media, Message
+from ..core.options import VIDEO_OPTIONS
+from ..core.processor import MultimodalProcessor
+from ..core.sequences import Item, Span
+from ..core.template import Template
+
+_IMAGE, _VIDEO, _EDGE = "<image>", "<video>", "<fake_token_around_image>"
+_WHOLE = f"{_EDGE}<global-img>{SPAN}{_EDGE}"
+_LARGEST_TILE = 4096  # The image processor scales anything larger down.
+_TILING_OPTIONS = ("do_image_splitting", "size", "max_image_size")
+
+
+# Saved files name this class, and transformers' own must go on loading them.
+class Idefics3Processor(MultimodalProcessor):
+    """Splits an image into tiles with the whole image last, and takes a video's frames as whole images."""
+
+    config_class = Idefics3Config
+    stock_class = transformers.Idefics3Processor
+    media_options = {"image": ("do_image_splitting", "size"), "video": VIDEO_OPTIONS}
+    detail_options = ("max_image_size",)
+    reply_prefix = " "
+    reserved_tokens = r"<global-img>|<row_\d+_col_\d+>|<end_of_utterance>"
+
+    def __init__(
+        self,
+        image_processor: BaseImageProcessor,
+        tokenizer: PreTrainedTokenizerBase,
+        image_seq_len: int = 169,
+        chat_template: str | None = None,
+    ) -> None:
+        self.image_seq_len = image_seq_len
+        super().__init__(image_processor, tokenizer, chat_template=chat_template or tokenizer.chat_template)
+
+    @property
+    def image_token(self) -> str:
+        return _IMAGE
+
+    @property
+    def image_token_id(self) -> int:
+        return self.tokenizer.convert_tokens_to_ids(_IMAGE)
+
+    @classmethod
+    def read_settings(cls, config: Idefics3Config) -> dict[str, Any]:
+        return {"image_seq_len": config.tokens_per_tile}
+
+    @property
+    def markers(self) -> dict[str, str]:
+        return {"image": _IMAGE, "video": _VIDEO}
+
+    @property
+    def placeholders(self) -> tuple[str, ...]:
+        return _IMAGE, _EDGE
+
+    def option_names(self) -> tuple[str, ...]:
+        return *super().option_names(), "max_image_size"  # For a whole call only, since its tiles form one tensor.
+
+    def with_defaults(self, options: Mapping[str, Any]) -> Self:
+        changed = copy.deepcopy(self)
+        changed.image_seq_len = self._tokens_per_tile(tiling := self._tiling(options))
+        changed.image_processor = type(self.image_processor).from_dict(self.image_processor.to_dict() | tiling)
+        return changed
+
+    def template_content(self, parts: list[str | Media]) -> Any:
+        """The template knows no video, so one stands there as an image with a mark after it."""
+        content = []
+        for part in parts:
+            content.append({"type": "text", "text": part} if isinstance(part, str) else {"type": "image"})
+            if isinstance(part, Media) and part.modality == "video":
+                content.append({"type": "text", "text": SPAN})
+        return content
+
+    def show_prompt(self, messages: list[Message], template: Template) -> str:
+        return template.render(messages).replace(_IMAGE + SPAN, _VIDEO)
+
+    def locate_media(self, prompt: str, media: list[Media]) -> list[str | Media]:
+        return super().locate_media(prompt.replace(_IMAGE + SPAN, _VIDEO), media)
+
+    def count_tokens(self, media: Media, options: dict[str, Any]) -> int:
+        tiling = self._tiling(options)
+        if media.modality == "video":
+            return len(media.loaded.frames) * self._tokens_per_tile(tiling)
+        tiles = self.image_processor.get_number_of_image_patches(*media.loaded.size[::-1], tiling)[0]
+        return max(tiles, 1) * self._tokens_per_tile(tiling)
+
+    def prepare(self, media: Media, options: dict[str, Any]) -> Item:
+        tiling = self._tiling(options)
+        if media.modality == "image":
+            tiles, rows, columns = self._tiles(media.loaded, tiling)
+            lines = ["".join(f"{_EDGE}<row_{r + 1}_col_{c + 1}>{SPAN}" for c in range(columns)) for r in range(rows)]
+            text = "\n".join([*lines, "", _WHOLE]) if lines else _WHOLE
+            tensors = {"pixel_values": tiles, "image_num_tiles": torch.tensor([len(tiles)])}
+        else:
+            whole = tiling | {"do_image_splitting": False}
+            tiles = torch.cat([self._tiles(Image.fromarray(frame), whole)[0] for frame in media.loaded.frames])
+            text = _WHOLE * len(tiles)
+            tensors = {"pixel_values_videos": tiles.flatten(1), "video_num_frames": torch.tensor([len(tiles)])}
+        return Item(text, [Span(media.modality, _IMAGE, self._tokens_per_tile(tiling))] * len(tiles), tensors)
+
+    def _tiles(self, image: Image.Image, tiling: dict[str, Any]) -> tuple[torch.Tensor, int, int]:
+        """The tiles, and the rows and columns that they form. An image that is not split has none."""
+        output = self.image_processor([[image]], return_row_col_info=True, do_pad=False, return_tensors="pt", **tiling)
+        return output["pixel_values"][0], int(output["rows"][0][0]), int(output["cols"][0][0])
+
+    def _tiling(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        tiling = {name: options.get(name, getattr(self.image_processor, name)) for name in _TILING_OPTIONS}
+        require_flag("do_image_splitting", tiling["do_image_splitting"])
+        for name in _TILING_OPTIONS[1:]:
+            edge = tiling[name].get("longest_edge") if hasattr(tiling[name], "get") else None
+            require_integer(f"{name}['longest_edge']", edge)
+            tiling[name] = {"longest_edge": edge}
+        return tiling
+
+    def _tokens_per_tile(self, tiling: dict[str, Any]) -> int:
+        token_size = self.image_processor.max_image_size["longest_edge"] // math.isqrt(self.image_seq_len)
+        side, surplus = divmod(size := tiling["max_image_size"]["longest_edge"], token_size)
+        if surplus or size > _LARGEST_TILE:
+            raise InputError(f"`max_image_size` is {size}. Pass a multiple of {token_size}, at most {_LARGEST_TILE}.")
+        return side**2

@@ -1,0 +1,94 @@
+"""Starting real servers, and writing requests for them."""
+
+import base64
+import io
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+
+import openai
+import uvicorn
+
+from polyvlm.inference.server.api import create_api
+from polyvlm.inference.server.guard import Guard
+from polyvlm.inference.server.run import load_engine
+from polyvlm.inference.server.settings import ServerSettings
+
+from ...helpers import pil_image
+
+
+@contextmanager
+def serving(folder, compile=False, **settings):
+    """A client for the API in a thread of this process, with the server's `engine` and `url` on it."""
+    engine = load_engine(str(folder), "float32", None, compile, ServerSettings("tiny", **settings))
+    server = uvicorn.Server(uvicorn.Config(Guard(create_api(engine), engine.settings), log_level="warning", ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        client = client_of(f"http://127.0.0.1:{listener.getsockname()[1]}", settings.get("api_key"))
+        client.engine = engine
+        (thread := threading.Thread(target=server.run, args=([listener],))).start()
+        try:
+            with client:
+                yield client
+        finally:
+            engine.close()
+            server.should_exit = True
+            thread.join()
+            engine.join()
+
+
+@contextmanager
+def command(model, *options):
+    """The URL and the process of `polyvlm serve`."""
+    arguments = [sys.executable, "-m", "polyvlm", "serve", str(model), "--port", "0", *options]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            line = process.stdout.readline()
+            assert line, process.stderr.read()
+            yield re.search(r"http://\S+", line)[0], process
+        finally:
+            process.send_signal(signal.SIGINT)
+
+
+def client_of(url, key=None):
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0, timeout=300)
+    client.url = url
+    return client
+
+
+def ask(client, content, **options):
+    defaults = {"model": "tiny", "temperature": 0, "max_tokens": 6, "messages": [{"role": "user", "content": content}]}
+    return client.chat.completions.create(**defaults | options)
+
+
+def text(client, content, **options):
+    answer = ask(client, content, **options)
+    if options.get("stream"):
+        return "".join(chunk.choices[0].delta.content or "" for chunk in answer)
+    return answer.choices[0].message.content
+
+
+def png(seed=0):
+    pil_image(40, 30, seed).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def about(source, kind="image"):
+    """The content of a question about a URL, or about bytes."""
+    data = base64.b64encode(source).decode() if isinstance(source, bytes) else None
+    if kind == "audio":
+        part = {"type": "input_audio", "input_audio": {"data": data or source, "format": "wav"}}
+    else:
+        part = {"type": f"{kind}_url", f"{kind}_url": {"url": f"data:{kind}/x;base64,{data}" if data else source}}
+    return [part, {"type": "text", "text": "What is this?"}]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

@@ -1,0 +1,68 @@
+"""What `compile=True` does where the C++ step is not to be had, and what it keeps between runs."""
+
+import pytest
+import torch
+from peft import PromptTuningConfig, get_peft_model
+from torch._dynamo.utils import counters
+
+import polyvlm
+from polyvlm.modeling.compiled import build
+
+from ...helpers import GREEDY, assert_close, image, user
+from .common import WITH_EXPERTS, WITH_LOGITS, compiled, with_adapter
+
+
+@pytest.mark.parametrize("name", ["llava-onevision", "intern-s1-moe"])
+@pytest.mark.parametrize(("compiler", "cause"), [("no-such-g++", "there is no C++ compiler"), ("false", "fails")])
+def test_without_a_compiler_it_says_so_and_runs_as_usual(checkpoints, name, compiler, cause, monkeypatch, capsys):
+    tiny = checkpoints(name)
+    monkeypatch.setenv("CXX", compiler)
+    model, inputs = compiled(tiny.folder), tiny.inputs([user("Hi")])
+    assert cause in capsys.readouterr().err.partition("The model decodes without compiling: ")[2]
+    assert model.generate(**inputs, **GREEDY).equal(tiny.model.generate(**inputs, **GREEDY))
+
+
+def test_virtual_tokens_and_a_wrong_value(onevision, tmp_path, capsys):
+    config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    get_peft_model(onevision.load(), config).save_pretrained(tmp_path)
+    assert compiled(tmp_path).compiled_steps is None
+    assert "its adapter has virtual tokens" in capsys.readouterr().err
+    with pytest.raises(polyvlm.InputError, match="`compile` is 'no'"):
+        compiled(onevision.folder, compile="no")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("needs_compiler")
+def test_the_wait_is_announced_and_the_code_is_kept(onevision, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path)
+    for is_first in (True, False):
+        build.library.cache_clear()
+        assert compiled(onevision.folder).compiled_steps
+        assert ("Compiling the decoder" in capsys.readouterr().err) == is_first
+        assert len(list(tmp_path.glob("polyvlm/compiled/*/*"))) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("needs_compiler")
+@pytest.mark.parametrize("name", WITH_EXPERTS)
+def test_torch_compile_gives_the_plain_logits_and_stops_compiling(checkpoints, name, tmp_path, capsys):
+    tiny = checkpoints(name)
+    with_adapter(tiny.load()).save_pretrained(tmp_path)
+    torch.compiler.reset()
+    counters.clear()
+    model, graphs = compiled(tmp_path), []
+    assert "waits for `torch.compile`" in capsys.readouterr().err
+    plain = polyvlm.load(tmp_path, dtype="float32", device_map="cpu")[0]
+    for count, size in ((3, 40), (5, 90), (2, 150), (4, 70)):
+        batch = tiny.inputs([[user(image(size, 30 + 9 * index), "Why?!" * index)] for index in range(count)])
+        actual, expected = (one.generate(**batch, **WITH_LOGITS) for one in (model, plain))
+        assert_close(actual.logits, expected.logits)
+        assert actual.sequences.equal(expected.sequences)
+        graphs.append(counters["stats"]["unique_graphs"])
+    assert 0 < graphs[0] == graphs[-1]
+
+    chats = [polyvlm.Chat(one, tiny.processor) for one in (model, plain)]
+    for turn in ([image(50, 50), "What is this?"], "Why?", "And then?"):
+        assert len({chat.send(turn, **GREEDY) for chat in chats}) == 1
+        graphs.append(counters["stats"]["unique_graphs"])
+    assert graphs[-3] == graphs[-1]  # One sequence is a case of its own to the compiler.

@@ -1,0 +1,109 @@
+"""The processor's options, and its errors for malformed input."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+from polyvlm import InputError
+
+from ..helpers import encode, image, pil_image, reply, user, video, write_video
+
+
+@pytest.mark.parametrize(
+    ("conversation", "cause"),
+    [
+        ("Hello", "must be a list"),
+        ([], "at least one message"),
+        ([{"content": "Hi"}], "message 0: it has no `role`"),
+        ([user("Hi"), {"role": "user"}], "message 1: it has no `content`"),
+        ([{"role": "user", "content": 3}], "`content` is a int"),
+        ([user(pil_image(9, 9))], "a part is a Image"),
+        ([user("Hi"), {"role": "assistant", "tool_calls": [{"name": "now"}]}], "would drop `tool_calls`"),
+        ([user("caf\udce9")], "lone surrogate"),
+        ([user(image(9, 9), {"type": "image", "image": b"?"})], "item 2 of 2: image given as bytes"),
+        ([user({"type": "picture"})], "the type 'picture'"),
+        ([user({"type": "text"})], "no string under `text`"),
+        ([user({"type": "image"})], "has no source"),
+        ([user({"type": "image", "path": "a.png", "url": "b.png"})], "names 2 sources"),
+        ([user(image(9, 9) | {"fps": 2})], "`fps` is unknown"),
+        (
+            [[user("Hi")], [user({"type": "image", "path": "gone.png"})]],
+            "sequence 1: image 'gone.png': there is no such file",
+        ),
+    ],
+)
+def test_malformed_messages(onevision, conversation, cause):
+    with pytest.raises(InputError, match=cause):
+        onevision.inputs(conversation)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"processor_kwargs": {"paddign": True}}, "`paddign` is neither"),
+        ({"processor_kwargs": {"text_kwargs": {"stride": 2}}}, "`stride` is unknown"),
+        ({"processor_kwargs": {"do_rescale": False}}, "`do_rescale` is neither"),
+        ({"enable_thinking": True}, "`enable_thinking` is neither"),
+        ({"padding": False}, "differ in length"),
+        ({"padding": "max_length"}, "needs `max_length`"),
+        ({"padding_side": "both"}, "'left' or 'right'"),
+        ({"continue_final_message": True}, "Pick one"),
+        ({"tokenize": False, "sanitize_control_tokens": True}, "tokenize=True"),
+    ],
+)
+def test_options_that_cannot_be_followed(onevision, options, cause):
+    with pytest.raises(InputError, match=cause):
+        onevision.inputs([[user("Hi")], [user("Hello")]], **options)
+
+
+def test_a_role_that_the_template_drops(onevision):
+    template = "{% for m in messages if m.role == 'user' %}{{ m.content[0].text }}{% endfor %}"
+    chat = [user("Hi"), {"role": "human", "content": "Hello"}]
+    with pytest.raises(InputError, match="message 1: the chat template drops the role 'human'"):
+        onevision.inputs(chat, chat_template=template)
+    assert "Hello" in onevision.processor.decode(onevision.inputs(chat).input_ids[0])
+
+
+def test_padding_options(onevision):
+    chats = [[user("Hi")], [user("Hello")]]
+    assert onevision.inputs(chats, padding="max_length", max_length=50).input_ids.shape == (2, 50)
+    assert onevision.inputs(chats, pad_to_multiple_of=64).input_ids.shape == (2, 64)
+    short, long = onevision.processor.apply_chat_template(chats, tokenize=True)
+    assert len(short) < len(long)
+
+
+def test_continuing_the_final_message(tiny):
+    inputs = tiny.inputs([user("Hi"), reply("It is")], add_generation_prompt=False, continue_final_message=True)
+    assert tiny.processor.decode(inputs.input_ids[0]).endswith("It is")
+
+
+def test_output_is_flat_tensors_and_the_messages_are_untouched(tiny):
+    chats = tiny.conversations()
+    before = copy.deepcopy(chats)
+    inputs = tiny.inputs(chats)
+    assert {type(value) for value in inputs.values()} == {torch.Tensor}
+    np.testing.assert_equal(chats, before)
+    # Data loaders send the processor to their workers.
+    torch.testing.assert_close(dict(encode(pickle.loads(pickle.dumps(tiny.processor)), chats)), dict(inputs))
+
+
+def test_parts_in_the_openai_form(onevision, tmp_path):
+    pil_image(50, 40).save(tmp_path / "a.png")
+    url = (tmp_path / "a.png").as_uri()
+    expected = onevision.inputs([user(image(50, 40))]).pixel_values
+    for value in (url, {"url": url, "detail": "high"}):
+        assert onevision.inputs([user({"type": "image_url", "image_url": value})]).pixel_values.equal(expected)
+    clip = write_video(tmp_path / "a.mp4", 3, fps=1)
+    assert onevision.inputs([user({"type": "video_url", "video_url": {"url": clip}})]).video_num_frames == 3
+
+
+def test_every_nesting_of_videos(onevision):
+    frames = video(2)["video"]
+    array = np.stack(frames)
+    expected = onevision.processor(text="<video>", videos=[[frames]], return_tensors="pt")
+    for videos in (frames, [frames], array, [array], [[array]], array[None], list(array)):
+        made = onevision.processor(text="<video>", videos=videos, return_tensors="pt")
+        torch.testing.assert_close(dict(made), dict(expected))

@@ -1,0 +1,67 @@
+"""The reward functions that `--reward` names: metrics, and functions in a user's file."""
+
+import inspect
+import runpy
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..configs.errors import InputError
+from ..data.layouts import Example, references_of
+from ..evaluation.metrics import METRICS, merit, score_reply
+
+Reward = Callable[..., Any]
+EXAMPLE = "_example"  # The column that has each row as polyvlm has read it.
+_FROM_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+
+
+def parse_rewards(texts: Sequence[str]) -> list[str]:
+    """The names in a form that means the same from any working directory."""
+    names = []
+    for text in (one.strip() for given in texts for one in ([given] if ":" in given else given.split(","))):
+        file, _, function = text.rpartition(":")
+        if (metric := text.lower().replace("-", "_")) in METRICS:
+            names.append(metric)
+        elif not (file and function.isidentifier()):
+            raise InputError(f"--reward is {text!r}. Give FILE.py:FUNCTION, or one of {', '.join(METRICS)}.")
+        elif not (path := Path(file).expanduser()).is_file():
+            raise InputError(f"--reward is {text!r}, but there is no file {file}. Correct the path.")
+        else:
+            names.append(f"{path.resolve()}:{function}")
+    return list(dict.fromkeys(names))
+
+
+def load_reward(name: str) -> Reward:
+    if name in METRICS:
+        return _metric_reward(name)
+    file, _, function = name.rpartition(":")
+    try:
+        found = runpy.run_path(file).get(function)
+    except Exception as error:
+        raise InputError(
+            f"--reward {name}: the file fails with {type(error).__name__}: {error}. Correct it."
+        ) from error
+    if not callable(found):
+        raise InputError(f"--reward {name}: the file has no function `{function}`. Correct the name.")
+    return found
+
+
+def check_arguments(name: str, reward: Reward, columns: Collection[str]) -> None:
+    try:
+        inspect.signature(reward).bind(**dict.fromkeys((*_FROM_TRL, *columns)))
+    except TypeError as error:
+        shown = [column for column in columns if column != EXAMPLE]
+        raise InputError(
+            f"--reward {name}: it cannot be called ({error}). It gets `prompts`, `completions` and the columns {shown} "
+            "by keyword, and needs `**kwargs` for the rest."
+        ) from None
+
+
+def _metric_reward(metric: str) -> Reward:
+    def reward(completions: list[Any], **columns: Any) -> list[float]:
+        examples: list[Example] = columns[EXAMPLE]
+        pairs = zip((messages[-1].get("content") or "" for messages in completions), examples, strict=True)
+        return [merit(metric, score_reply(text, references_of(one), [metric])[metric].value) for text, one in pairs]
+
+    reward.__name__ = metric  # TRL logs it under this name.
+    return reward

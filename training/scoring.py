@@ -1,0 +1,54 @@
+"""Scoring generated replies on the held-out examples during a run, and finding the best checkpoint."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..configs.defaults import BATCH_SIZE
+from ..configs.errors import InputError, located
+from ..data.checks import Selection
+from ..data.layouts import references_of
+from ..evaluation.metrics import evaluate, merit, score_reply
+from ..inference.predict import Predictor
+from ..inference.run import predict_together
+from ..modeling.core.causal_lm import MultimodalForCausalLM
+from ..processors.core.processor import MultimodalProcessor
+
+_SPARE_TOKENS = 32
+
+
+@dataclass
+class Scorer:
+    held_out: Selection
+    processor: MultimodalProcessor
+    metrics: Sequence[str]
+    max_new_tokens: int | None
+
+    def __post_init__(self) -> None:
+        examples = self.held_out.examples
+        self.references = [references_of(examples[index]) for index in self.held_out.indices]
+        for index, references in zip(self.held_out.indices, self.references, strict=True):
+            with located(examples.place(index)):
+                score_reply("", references, self.metrics)
+        # An untrained model may go on and on, and a reply that is far longer than any reference is wrong anyway.
+        longest = max(len(self.processor.tokenizer.tokenize(text)) for texts in self.references for text in texts)
+        self.max_new_tokens = self.max_new_tokens or 2 * longest + _SPARE_TOKENS
+
+    def __call__(self, model: MultimodalForCausalLM) -> dict[str, float]:
+        """The scores under the names that `Trainer` logs. All processes call this."""
+        kwargs = {"max_new_tokens": self.max_new_tokens}
+        predictor = Predictor(model, self.processor, BATCH_SIZE, None, self.held_out.options, kwargs)
+        predictions = [one for _, one in predict_together(predictor, self.held_out.examples, self.held_out.indices)]
+        if error := next((one.error for one in predictions if one.error), None):
+            raise InputError(f"--metric needs a reply to each held-out example, but {error}")
+        return {f"eval_{name}": value for name, value in evaluate(predictions, self.references, self.metrics).items()}
+
+
+def best_step(history: Sequence[dict[str, Any]], metrics: Sequence[str], steps: Collection[int]) -> int | None:
+    """Which of `steps` has the best first metric. The further metrics, and then the loss, decide among equals."""
+    entries = [entry for entry in history if entry["step"] in steps and f"eval_{metrics[0]}" in entry]
+
+    def rank(entry: dict[str, Any]) -> list[float]:
+        return [*(merit(name, entry[f"eval_{name}"]) for name in metrics), -entry["eval_loss"]]
+
+    return max(entries, key=rank)["step"] if entries else None

@@ -1,0 +1,87 @@
+"""The trainer of `polyvlm train`, and what its default method decides. DPO and GRPO override that."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import BatchFeature, Trainer, TrainingArguments
+
+from ..configs.errors import writing
+from ..data.checks import Selection
+from ..data.dataset import Purpose
+from ..data.layouts import Example
+from ..loading.writing import RESUMES
+from ..processors.core.processor import MultimodalProcessor
+from ..processors.core.sequences import TokenSequence
+from .feature_cache import FeatureCache, ItemCollator
+from .scoring import Scorer
+from .settings import Settings
+
+
+class RunTrainer(Trainer):
+    scorer: Scorer | None = None
+    has_checkpoint_weights = False
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        output: Any = super().evaluation_loop(*args, **kwargs)
+        if self.scorer:
+            with self.accelerator.autocast():
+                output.metrics.update(self.scorer(self.accelerator.unwrap_model(self.model)))
+        return output
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        if not self.has_checkpoint_weights:
+            super()._load_from_checkpoint(*args, **kwargs)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with writing(self.checkpoint_folder, RESUMES, Exception):
+            super()._save_checkpoint(*args, **kwargs)
+
+    @property
+    def checkpoint_folder(self) -> Path:
+        return Path(self.args.output_dir or "", f"checkpoint-{self.state.global_step}")
+
+
+class Supervised:
+    def __init__(self, settings: Settings, processor: MultimodalProcessor) -> None:
+        self.settings, self.processor = settings, processor
+
+    @property
+    def purpose(self) -> Purpose:
+        return "train"
+
+    def sequences(self, example: Example) -> Sequence[TokenSequence]:
+        """What training makes of `example`. The check of the data calls this."""
+        return [self._collator().encode(example)]
+
+    def check(self, training: Selection, evaluation: Selection | None) -> None:
+        """Refuse data that is unfit as a whole."""
+
+    def trainer(
+        self, model: Any, arguments: dict[str, Any], training: Selection, evaluation: Selection | None, budget: int
+    ) -> RunTrainer:
+        """`arguments` are those of `TrainingArguments`, and `budget` is the bytes of features to keep."""
+        config, collator = on_one_gpu(TrainingArguments(**arguments)), self._collator()
+        trainer = RunTrainer(model, config, collator, training, evaluation, self.processor)  # type: ignore[arg-type]
+        # Where weights are sharded, all processes must run the same encoders.
+        if not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
+            collator.frozen = FeatureCache(model, budget).attach().modalities
+        return trainer
+
+    def _collator(self) -> ItemCollator:
+        return _LossCollator(self.processor, self.settings.max_length, self.settings.packing, match_inference=True)
+
+
+def on_one_gpu(config: Any) -> Any:
+    """One process spreads the model over its GPUs. `DataParallel` would cut media apart from its examples."""
+    config._n_gpu = min(config.n_gpu, 1)
+    return config
+
+
+class _LossCollator(ItemCollator):
+    """Evaluation needs no logits either, and those of a long example take gigabytes."""
+
+    def __call__(self, rows: Any) -> BatchFeature:
+        batch = super().__call__(rows)
+        batch["skip_logits"] = True
+        return batch

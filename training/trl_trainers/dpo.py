@@ -1,0 +1,71 @@
+"""`polyvlm.DPOTrainer`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import trl
+from transformers import BatchFeature
+
+from ...configs.errors import located
+from ...data.pairs import complete_pair, is_same_media
+from ...modeling.core.prompts import IGNORE
+from ...modeling.core.spans import encoder_outputs_of
+from ...processors.core.messages import Media, media_of, parse_messages
+from ...processors.core.sequences import TokenSequence
+from ..feature_cache import ItemCollator
+from .base import MediaTrainer
+
+
+class PreferenceCollator(ItemCollator):
+    """A batch as TRL's loss takes it: all chosen conversations, then all rejected ones."""
+
+    def __call__(self, rows: Sequence[Any]) -> BatchFeature:
+        pairs = []
+        for index, row in enumerate(rows):
+            with located(f"example {index} of the batch"):
+                pairs.append([sequence.truncated(self.max_length) for sequence in self.sequences(row)])
+        batch = super().__call__([pair[side] for side in (0, 1) for pair in pairs])
+        batch["completion_mask"] = (batch.pop("labels") != IGNORE).long()
+        return batch
+
+    def sequences(self, example: Any) -> list[TokenSequence]:
+        pair = complete_pair(example)
+        chosen, rejected = parse_messages(pair["messages"]), parse_messages(pair["rejected_messages"])
+        loaded = media_of(chosen)
+
+        def shared(part: str | Media) -> str | Media:
+            """The chosen conversation's own item, so that its file is read and prepared once."""
+            return next((one for one in loaded if isinstance(part, Media) and is_same_media(one, part)), part)
+
+        rejected = [message | {"content": list(map(shared, message["content"]))} for message in rejected]
+        options = {name: pair.get(name) for name in ("tools", "chat_template_kwargs")}
+        return [self.encode(options | {"messages": messages}) for messages in (chosen, rejected)]
+
+
+class DPOTrainer(MediaTrainer, trl.DPOTrainer):
+    """TRL's `DPOTrainer`, with the same arguments, for examples with images, video and audio.
+
+    A row has `chosen` and `rejected` in TRL's, LLaMA-Factory's or ms-swift's layout. Its media lies in the messages or
+    in the columns `images`, `videos` and `audios`. A frozen encoder sees it once, for both replies and both models.
+
+    Example:
+        >>> rows = [{"prompt": "What happens?", "videos": ["clip.mp4"], "chosen": "A dog runs.", "rejected": "Rain."}]
+        >>> config, adapter = trl.DPOConfig("tuned", max_length=None), polyvlm.lora_config(model)
+        >>> polyvlm.DPOTrainer(model, args=config, train_dataset=rows, peft_config=adapter).train()
+    """
+
+    unsupported = ("data_collator", "precompute_ref_log_probs")
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        collator = PreferenceCollator(self.processor, self.args.max_length, match_inference=True)  # type: ignore[attr-defined]
+        collator.frozen = self.feature_cache.modalities
+        self.data_collator: Any = collator
+
+    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        return dataset
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        features = self._features(inputs.get("frozen_items", ()))
+        others = {name: value for name, value in inputs.items() if name != "frozen_items"}
+        return super()._prepare_inputs(others) | {"mm_encoder_outputs": encoder_outputs_of(features)}

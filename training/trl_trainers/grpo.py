@@ -1,0 +1,138 @@
+"""`polyvlm.GRPOTrainer`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+import trl
+from trl.trainer.utils import RepeatSampler
+
+from ...configs.errors import InputError, located
+from ...data.layouts import Example, question_of, read_example
+from ...modeling.core.spans import Features, encoder_outputs_of
+from ...processors.core.messages import MEDIA_KEYS, parse_messages, sources_of
+from ...processors.core.processor import MultimodalProcessor
+from ...processors.core.sequences import TokenSequence, pad_sequences
+from ...processors.core.unread import refuse_unread_media
+from ..feature_cache import take_frozen
+from .base import MediaTrainer
+
+_READ = ("prompt", "tools", "chat_template_kwargs", *MEDIA_KEYS)
+
+
+@dataclass(frozen=True)
+class _Prompt:
+    sequence: TokenSequence
+    features: list[Features]  # Of its media that frozen encoders take. The rest is still in `sequence`.
+
+
+def encode_prompt(
+    processor: MultimodalProcessor, example: Example, defaults: Mapping[str, Any] | None = None
+) -> TokenSequence:
+    """`example` up to where the model replies."""
+    options = {"tools": example.get("tools"), **(defaults or {}), **example.get("chat_template_kwargs", {})}
+    return processor.encode_conversation(question_of(example), add_generation_prompt=True, **options)
+
+
+class GRPOTrainer(MediaTrainer, trl.GRPOTrainer):
+    """TRL's `GRPOTrainer`, with the same arguments, for prompts with images, video and audio.
+
+    A row has a `prompt`: messages, or a user's text. Its media lies in the messages or in the columns `images`,
+    `videos` and `audios`. A frozen encoder sees it once, for sampling and scoring all replies of its group.
+
+    Example:
+        >>> rows = [{"prompt": "What do you hear?", "audios": ["bark.wav"], "answer": "dog"}, ...]
+        >>> def reward(completions, answer, **_):
+        ...     return [float(right in reply) for reply, right in zip(completions, answer)]
+        >>> polyvlm.GRPOTrainer(model, reward, trl.GRPOConfig("tuned"), rows, peft_config=adapter).train()
+    """
+
+    unsupported = ("use_vllm", "tools", "environment_factory", "rollout_func")
+    chat_template_kwargs: Any
+    _rows: Sequence[Mapping[str, Any]] = ()
+    _prompts: Sequence[_Prompt] = ()  # One for each sequence of the batch that TRL is working on.
+
+    def _example_of(self, row: Mapping[str, Any]) -> Example:
+        """The other columns are for the reward functions."""
+        example = read_example({key: row[key] for key in _READ if key in row}, Path.cwd(), needs_reply=False)
+        if example["messages"][-1]["role"] == "assistant":
+            raise InputError("its `prompt` ends with a reply. Move that to a column for the reward functions.")
+        others = {key: value for key, value in row.items() if key not in _READ}
+        refuse_unread_media(others, sources_of(parse_messages(example["messages"])), Path.cwd())
+        return example
+
+    def _prompt_of(self, row: Mapping[str, Any]) -> _Prompt:
+        sequence = encode_prompt(self.processor, self._example_of(row), self.chat_template_kwargs)
+        return _Prompt(sequence, self._features(take_frozen([sequence], self.feature_cache.modalities)))
+
+    def _media(self, prompts: Sequence[_Prompt], width: int, reply_width: int = 0) -> dict[str, Any]:
+        """The model's inputs for the media of `prompts`, which TRL has padded to `width` on the left."""
+        inputs = dict(pad_sequences([prompt.sequence for prompt in prompts], 0, width, "left"))
+        del inputs["input_ids"], inputs["attention_mask"]
+        inputs["mm_token_type_ids"] = torch.nn.functional.pad(inputs["mm_token_type_ids"], (0, reply_width))
+        outputs = encoder_outputs_of(features for prompt in prompts for features in prompt.features)
+        return super()._prepare_input(inputs) | {"mm_encoder_outputs": outputs}  # type: ignore[operator]
+
+    # TRL's steps, in their order.
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        plain: Any = super()._get_train_sampler(*args, **kwargs)
+        sizes = plain.mini_repeat_count, plain.batch_size, plain.repeat_count
+        return _ResumableSampler(plain.data_source, *sizes, plain.shuffle, plain.seed)
+
+    def get_resumed_dataloader(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        """With several processes, the epoch no longer reaches that sampler once batches are skipped."""
+        dataloader.set_epoch(int(self.state.epoch or 0))
+        return super().get_resumed_dataloader(dataloader, *args, **kwargs)
+
+    def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
+        """TRL gets the prompts alone, so it handles no media itself."""
+        size: Any = self.num_generations if self.model.training else self.num_generations_eval  # type: ignore[union-attr]
+        start = self.accelerator.process_index * len(inputs)
+        prompts: list[_Prompt] = []
+        for _, numbers in groupby(range(len(inputs)), lambda number: (start + number) // size):
+            group = list(numbers)
+            with located(f"example {group[0] // size} of the batch"):
+                prompts += [self._prompt_of(inputs[group[0]])] * len(group)
+        self._rows, self._prompts = inputs, prompts
+        batch = super()._generate_and_score_completions([{"prompt": row["prompt"]} for row in inputs])
+        return batch | {"prompts": prompts}  # TRL shuffles and splits a list with the tensors.
+
+    def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], None, dict[str, Any]]:
+        return [prompt.sequence.ids for prompt in self._prompts], None, {}
+
+    def _prepare_input(self, data: Any) -> Any:
+        """The arguments of `generate` pass through here last."""
+        prepared = super()._prepare_input(data)
+        if isinstance(prepared, dict) and "input_ids" in prepared:
+            return prepared | self._media(self._prompts, prepared["input_ids"].shape[1])
+        return prepared
+
+    def _calculate_rewards(self, inputs: Any, *args: Any) -> torch.Tensor:
+        columns = dict.fromkeys(key for row in self._rows for key in row)
+        return super()._calculate_rewards([columns | dict(row) for row in self._rows], *args)
+
+    def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+        self._prompts = inputs["prompts"]
+        return super()._compute_loss(model, inputs)
+
+    def _get_per_token_logps_and_entropies(
+        self, model: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor, reply_width: int, **kwargs: Any
+    ) -> Any:
+        remaining, width = iter(self._prompts), input_ids.shape[1] - reply_width
+
+        def with_media(**inputs: Any) -> Any:
+            return model(**inputs, **self._media(list(islice(remaining, len(inputs["input_ids"]))), width, reply_width))
+
+        return super()._get_per_token_logps_and_entropies(with_media, input_ids, attention_mask, reply_width, **kwargs)
+
+
+class _ResumableSampler(RepeatSampler):
+    """TRL's order depends on the epochs that this process has run, and so would change when a run resumes."""
+
+    def set_epoch(self, epoch: int) -> None:
+        if self.shuffle:
+            self.generator.manual_seed((self.seed or 0) + epoch)

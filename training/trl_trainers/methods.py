@@ -1,0 +1,136 @@
+"""`polyvlm train --method dpo` and `--method grpo`."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import trl
+
+from ...configs.errors import InputError
+from ...data.checks import Selection
+from ...data.dataset import Purpose
+from ...data.layouts import Example, question_of, references_of
+from ...evaluation.metrics import METRICS, score_reply
+from ...loading.load import base_of
+from ...processors.core.processor import MultimodalProcessor
+from ...processors.core.sequences import TokenSequence
+from ..rewards import EXAMPLE, check_arguments, load_reward
+from ..settings import Settings
+from ..supervised import RunTrainer, Supervised, on_one_gpu
+from .dpo import DPOTrainer, PreferenceCollator
+from .grpo import GRPOTrainer, encode_prompt
+
+_REFERENCE = "ref"  # TRL's name for its frozen copy of the adapter.
+
+
+class _TrlRunTrainer(RunTrainer):
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """An export writes the card."""
+
+    def _send_telemetry(self) -> None:
+        """The command reports to no one."""
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """A run that resumes makes the reference again, from the model that it began with."""
+        super()._save_checkpoint(*args, **kwargs)
+        if self.args.should_save:
+            shutil.rmtree(self.checkpoint_folder / _REFERENCE, ignore_errors=True)
+
+
+class _DPOTrainer(_TrlRunTrainer, DPOTrainer):
+    pass
+
+
+class _GRPOTrainer(_TrlRunTrainer, GRPOTrainer):
+    def _example_of(self, row: Mapping[str, Any]) -> Example:
+        return row[EXAMPLE]
+
+
+def _prepared(trainer: Any, settings: Settings, budget: int) -> RunTrainer:
+    trainer.feature_cache.budget = budget
+    if _REFERENCE in getattr(trainer.model, "peft_config", ()) and not base_of(settings.model):
+        trainer.model.delete_adapter(_REFERENCE)  # A new adapter changes nothing, so the base is the reference.
+    return trainer
+
+
+class Preferences(Supervised):
+    @property
+    def purpose(self) -> Purpose:
+        return "dpo"
+
+    def sequences(self, example: Example) -> Sequence[TokenSequence]:
+        return PreferenceCollator(self.processor, match_inference=True).sequences(example)
+
+    def trainer(
+        self, model: Any, arguments: dict[str, Any], training: Selection, evaluation: Selection | None, budget: int
+    ) -> RunTrainer:
+        settings = self.settings
+        config = on_one_gpu(trl.DPOConfig(**arguments, beta=settings.beta or 0, max_length=settings.max_length))
+        reference = deepcopy(model).requires_grad_(False).eval() if settings.full else None
+        data = {"train_dataset": training, "eval_dataset": evaluation, "processing_class": self.processor}
+        return _prepared(_DPOTrainer(model, reference, config, **data), settings, budget)
+
+
+class Rewards(Supervised):
+    def __init__(self, settings: Settings, processor: MultimodalProcessor) -> None:
+        super().__init__(settings, processor)
+        self.rewards = {name: load_reward(name) for name in settings.rewards or ()}
+        self.metrics = [name for name in self.rewards if name in METRICS]
+
+    @property
+    def purpose(self) -> Purpose:
+        return "eval" if self.metrics or self.settings.metrics else "predict"
+
+    def sequences(self, example: Example) -> Sequence[TokenSequence]:
+        if self.metrics:
+            score_reply("", references_of(example), self.metrics)
+        return [encode_prompt(self.processor, example)]
+
+    def check(self, training: Selection, evaluation: Selection | None) -> None:
+        if len(training) < (least := self.settings.batch_size * self.settings.processes):
+            raise InputError(f"GRPO needs a whole batch of {least} examples. Lower `--batch-size`, or add examples.")
+        for selection in filter(None, (training, evaluation)):
+            for name, reward in self.rewards.items():
+                check_arguments(name, reward, _Rows(selection).columns)
+
+    def trainer(
+        self, model: Any, arguments: dict[str, Any], training: Selection, evaluation: Selection | None, budget: int
+    ) -> RunTrainer:
+        """TRL counts replies where the command counts examples. A batch's groups are sampled together."""
+        settings, group = self.settings, self.settings.num_generations or 1
+        arguments = arguments | {
+            "gradient_accumulation_steps": settings.accumulate * group,
+            "per_device_eval_batch_size": settings.batch_size * group,
+            "steps_per_generation": group,
+            "num_generations": group,
+            "num_generations_eval": 1,
+            "max_completion_length": settings.max_new_tokens,
+            "temperature": settings.temperature,
+            "beta": settings.beta,
+            "disable_dropout": True,
+            "pad_to_multiple_of": None,
+        }
+        config, rows = on_one_gpu(trl.GRPOConfig(**arguments)), [one and _Rows(one) for one in (training, evaluation)]
+        trainer = _GRPOTrainer(model, list(self.rewards.values()), config, *rows, self.processor)
+        return _prepared(trainer, settings, budget)
+
+
+@dataclass
+class _Rows:
+    """Each example's prompt, beside its columns as the file has them."""
+
+    selection: Selection
+
+    def __post_init__(self) -> None:
+        records = map(self.selection.examples.record, self.selection.indices)
+        names = (str(name) for record in records for name in record if name not in ("prompt", "completion"))
+        self.columns = dict.fromkeys([*names, EXAMPLE])
+
+    def __len__(self) -> int:
+        return len(self.selection)
+
+    def __getitem__(self, position: int) -> dict[str, Any]:
+        example, record = self.selection[position], self.selection.examples.record(self.selection.indices[position])
+        return {name: record.get(name) for name in self.columns} | {"prompt": question_of(example), EXAMPLE: example}
