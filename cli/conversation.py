@@ -15,7 +15,7 @@ from ..inference.chat import Chat
 from ..processors.core.processor import MultimodalProcessor
 from ..processors.media.audio import load_audio
 from ..processors.media.image import load_image
-from ..processors.media.kind import find_kind
+from ..processors.media.kind import find_modality
 from ..processors.media.sources import describe, open_source
 from ..processors.media.video import load_video
 from .errors import report
@@ -44,9 +44,7 @@ def _part(file: str, modalities: Collection[str]) -> dict[str, Any]:
     if os.path.exists(file) and not os.path.isfile(file):  # A pipe gives its content once.
         with located(describe(file)), open_source(file) as piped:
             source = {"bytes": piped.read(), "path": file}
-    kind = find_kind(source)
-    if kind == "animation":
-        kind = "video" if "video" in modalities else "image"
+    kind = find_modality(source, modalities)
     if kind == "image":
         return {"type": "image", "image": load_image(source)}
     # These fail now, and not in the middle of a conversation.

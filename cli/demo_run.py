@@ -6,13 +6,11 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from rich.console import Console
-from rich.progress import track
-
 from ..configs.defaults import DEFAULT_MODEL
 from ..configs.errors import InputError
 from ..hub_upload.export import export
 from ..loading.load import load
+from ..loading.processes import with_bar
 from ..training import demo as digits
 from ..training.run_folder import RunFolder
 
@@ -45,7 +43,7 @@ def _score(source: str | Path, questions: Sequence[digits.Question], moment: str
     """The replies of the model `source` and the share of right ones, which is also printed."""
     model, processor = load(source, dtype="float32")
     replies = digits.ask(model, processor.with_defaults(digits.PROCESSOR_KWARGS), questions)
-    shown = list(track(replies, "Asking", len(questions), console=Console(stderr=True), transient=True))
+    shown = list(with_bar(replies, "Asking", len(questions)))
     right, count = sum(map(digits.Question.is_answered_by, questions, shown)), len(questions)
     print(f"Accuracy {moment} training: {right / count:.1%} ({right} of {count} unseen digits)", flush=True)
     return shown, right / count

@@ -11,6 +11,8 @@ from .trl_interface import trl_caller
 
 # The values of `mm_token_type_ids`. Text is 0.
 TOKEN_TYPES = {"image": 1, "video": 2, "audio": 3}
+# The keys under which a record or a message lists its media, with the modality of each.
+MEDIA_KEYS = {key: modality for modality in TOKEN_TYPES for key in (modality, f"{modality}s")}
 UNSET: Any = None  # The default of a sub-config, which `__post_init__` always replaces.
 
 

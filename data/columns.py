@@ -5,9 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..configs.base import TOKEN_TYPES
+from ..configs.base import MEDIA_KEYS, TOKEN_TYPES
 from ..configs.errors import InputError
-from ..processors.core.messages import MEDIA_KEYS
 from ..processors.core.unread import leaves, modality_of
 from .turns import CONVERSATION_KEYS, HISTORY_KEY, PAIR_HINT, QUESTION_KEYS, REPLY_KEYS, SYSTEM_KEY, keyword
 

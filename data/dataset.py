@@ -11,8 +11,8 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal, overload
 
+from ..configs.base import MEDIA_KEYS
 from ..configs.errors import InputError, located
-from ..processors.core.messages import MEDIA_KEYS
 from .columns import PAIR_ROLES, ColumnNames, Columns, find_columns, is_known, parse_columns
 from .layouts import Example, all_messages, read_example
 from .pairs import chosen_record, columns_of_sides, read_pair
@@ -123,11 +123,16 @@ class Examples(Sequence[Example]):
 
     def record(self, index: int) -> Any:
         """Example `index` as its source has it."""
+        number, position = self._locate(index)
+        return self._sources[number].records[position]
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        """The number of the source that has example `index`, and the example's position there."""
         number = bisect_right(self._starts, index) - 1
-        return self._sources[number].records[index - self._starts[number]]
+        return number, index - self._starts[number]
 
     def _read(self, index: int) -> Example:
-        number = bisect_right(self._starts, index) - 1
+        number, _ = self._locate(index)
         root, scored = self._sources[number].folder, self._purpose in ("eval", "predict")
 
         def read(record: Any) -> Example:
@@ -142,9 +147,9 @@ class Examples(Sequence[Example]):
 
     def place(self, index: int) -> str:
         """Where a person finds example `index`."""
-        number = bisect_right(self._starts, index) - 1
+        number, position = self._locate(index)
         source = self._sources[number]
-        return source.place(index - self._starts[number] if source.sha256 else index)
+        return source.place(position if source.sha256 else index)
 
     def _find_columns(self, source: Source, given: Columns) -> Columns:
         sample, is_pairs = [], self._purpose == "dpo"

@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast
 
-from ..configs.base import TOKEN_TYPES
+from ..configs.base import MEDIA_KEYS, TOKEN_TYPES
 from ..configs.errors import InputError
 from ..processors.core.messages import (
-    MEDIA_KEYS,
     ChatMessage,
     Media,
     Message,
@@ -92,6 +91,11 @@ def question_of(example: Example) -> list[ChatMessage]:
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
     return messages
+
+
+def options_of(example: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The keywords of `apply_chat_template` for `example`, whose own override `defaults`."""
+    return {"tools": example.get("tools"), **(defaults or {}), **(example.get("chat_template_kwargs") or {})}
 
 
 def all_messages(example: Example) -> list[ChatMessage]:

@@ -6,8 +6,9 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from ..configs.base import MEDIA_KEYS
 from ..configs.errors import InputError, located
-from ..processors.core.messages import MEDIA_KEYS, ChatMessage, Media, media_of, parse_messages, texts_of
+from ..processors.core.messages import ChatMessage, Media, media_of, parse_messages, texts_of
 from ..processors.core.unread import leaves
 from .columns import PAIR_ROLES, Columns
 from .layouts import Example, read_example

@@ -11,9 +11,8 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
-from ..configs.base import TOKEN_TYPES
+from ..configs.base import MEDIA_KEYS, TOKEN_TYPES
 from ..configs.errors import InputError
-from ..processors.core.messages import MEDIA_KEYS
 from ..processors.core.unread import leaves, modality_of
 from .columns import Columns
 from .ignored import is_said

@@ -12,7 +12,7 @@ from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 from ..configs.defaults import BATCH_SIZE
 from ..configs.errors import InputError, require_integer
 from ..data.dataset import DataSource, each_example
-from ..data.layouts import Example, question_of
+from ..data.layouts import Example, options_of, question_of
 from ..modeling.core.causal_lm import MultimodalForCausalLM
 from ..processors.core.processor import MultimodalProcessor, as_multimodal
 from ..processors.core.sequences import TokenSequence
@@ -115,7 +115,7 @@ class Predictor:
         if isinstance(example, InputError):
             return Prediction(error=str(example))
         try:
-            options = {"tools": example.get("tools"), **self.options, **example.get("chat_template_kwargs", {})}
+            options = options_of(example, self.options)
             options = without_thinking(options) if self.generation.grammar else options
             return self.processor.encode_conversation(question_of(example), add_generation_prompt=True, **options)
         except InputError as error:

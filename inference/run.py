@@ -5,24 +5,21 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from accelerate.utils import gather_object
 from rich.console import Console
-from rich.progress import track
 
 from ..configs.defaults import BATCH_SIZE, Precision
 from ..configs.errors import InputError, writing
 from ..configs.files import read_json
 from ..data.dataset import Examples
 from ..loading.load import absolute, base_of, load_model, load_processor
-from ..loading.processes import has_accelerator, on_main, processes, say
+from ..loading.processes import Entry, has_accelerator, on_main, processes, say, with_bar
 from ..loading.writing import RESUMES, locked
 from .constraints import without_thinking
 from .predict import SORTED_BATCHES, Prediction, Predictor
 from .prediction_file import PredictionFile
-
-Entry = TypeVar("Entry")
 
 
 @dataclass(frozen=True)
@@ -87,10 +84,7 @@ def predict_together(
 def with_progress(entries: Iterable[Entry], description: str, total: int) -> Iterator[Entry]:
     """A bar at a terminal, and elsewhere a line for each tenth."""
     console = Console(stderr=True)
-    hidden = not (processes().is_main_process and console.is_terminal)
-    for count, entry in enumerate(
-        track(entries, description, total, console=console, transient=True, disable=hidden), 1
-    ):
+    for count, entry in enumerate(with_bar(entries, description, total), 1):
         if not console.is_terminal and count * 10 // total > (count - 1) * 10 // total:
             say(f"{description}: {count:,}/{total:,}", console.file)
         yield entry

@@ -1,14 +1,18 @@
 """Acting once among the processes that `torchrun` or `accelerate launch` started, or as the only one."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import torch
 from accelerate import PartialState, utils
+from rich.console import Console
+from rich.progress import track
 
 from ..configs.errors import printable
+
+Entry = TypeVar("Entry")
 
 
 @contextmanager
@@ -47,3 +51,10 @@ def on_main(action: Callable[..., Any], *arguments: Any) -> Any:
 def say(text: str, file: IO[str] | None = None) -> None:
     if processes().is_main_process:
         print(printable(text), file=file or sys.stdout, flush=True)
+
+
+def with_bar(entries: Iterable[Entry], description: str, total: int) -> Iterable[Entry]:
+    """`entries`, with a progress bar if this is the main process and it is at a terminal."""
+    console = Console(stderr=True)
+    hidden = not (processes().is_main_process and console.is_terminal)
+    return track(entries, description, total, console=console, transient=True, disable=hidden)

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import BatchFeature
 
 from ..configs.errors import InputError, located, require_integer
-from ..data.layouts import complete_example
+from ..data.layouts import complete_example, options_of
 from ..modeling.core.prompts import IGNORE
 from ..modeling.layers.packing import pack
 from ..processors.core.options import TextOptions
@@ -64,9 +64,8 @@ class ChatCollator:
                 "it has no `messages`. If the dataset has that column, pass `remove_unused_columns=False` to "
                 "`TrainingArguments` or `SFTConfig`."
             )
-        options = {"tools": example.get("tools"), **(example.get("chat_template_kwargs") or {})}
         encoded = self.processor.encode_conversation(
-            example["messages"], for_training=True, match_inference=self.match_inference, **options
+            example["messages"], for_training=True, match_inference=self.match_inference, **options_of(example)
         )
         if not any(encoded.in_reply[1:]):
             raise InputError("it has no reply to learn. Add an assistant message whose `weight` is not 0.")

@@ -13,7 +13,6 @@ from ..evaluation.metrics import parse_metrics
 from ..loading.devices import default_dtype
 from ..loading.load import absolute, base_of, load_config
 from .lora import RANK
-from .rewards import parse_rewards
 
 # These were chosen on SmolVLM with `benchmarks/training_defaults.py`.
 LEARNING_RATE, EPOCHS, DEFAULT_PARTS = 1e-3, 3, ("language",)
@@ -62,7 +61,7 @@ class Settings:
     seed: int = 0
     method: str | None = None  # "dpo" or "grpo". None is supervised fine-tuning.
     beta: float | None = None
-    rewards: list[str] | None = None
+    rewards: list[str] | None = None  # As `parse_rewards` gives them.
     num_generations: int | None = None
     temperature: float | None = None
 
@@ -126,7 +125,6 @@ class Settings:
         return replace(
             self,
             beta=self.beta or 0.0,
-            rewards=parse_rewards(self.rewards),
             num_generations=self.num_generations or NUM_GENERATIONS,
             temperature=self.temperature or TEMPERATURE,
             max_new_tokens=self.max_new_tokens or SAMPLED_TOKENS,

@@ -5,12 +5,11 @@ import sys
 
 from accelerate.utils import gather_object
 from rich.console import Console
-from rich.progress import track
 
 from ..configs.errors import InputError
 from ..data.checks import Encode, Finding, Selection, check_examples, media_checksum
 from ..data.dataset import Examples, list_errors, no_break_note
-from ..loading.processes import processes, say
+from ..loading.processes import processes, say, with_bar
 from .memory import BatchSize
 from .run_folder import Checksums, Errors
 from .settings import Settings
@@ -53,10 +52,8 @@ def _check(examples: Examples, encode: Encode, settings: Settings, workers: int)
     state, console = processes(), Console(stderr=True)
     indices = range(state.process_index, len(examples), state.num_processes)
     share = Selection(examples, indices, settings.processor_kwargs)
-    hidden = not (state.is_main_process and console.is_terminal)
     checked = check_examples(share, encode, settings.max_length, workers)
-    progress = track(checked, "Checking examples", len(share), console=console, transient=True, disable=hidden)
-    findings = sorted(gather_object(list(progress)))
+    findings = sorted(gather_object(list(with_bar(checked, "Checking examples", len(share)))))
 
     errors = [finding.error for finding in findings if finding.error]
     longest = max(finding.tokens for finding in findings)

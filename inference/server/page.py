@@ -14,7 +14,7 @@ from fastapi import FastAPI
 
 from ...configs.defaults import DEFAULT_MAX_NEW_TOKENS
 from ...configs.errors import InputError
-from ...processors.media.kind import find_kind
+from ...processors.media.kind import find_modality
 from .engine import Engine
 from .examples import write_examples
 from .job import as_refusal
@@ -142,9 +142,7 @@ def _read_turn(message: dict[str, Any], before: Sequence[_Turn], names: Sequence
 
 def _part(file: Path, modalities: Sequence[str]) -> dict[str, Any]:
     content = file.read_bytes()
-    kind = find_kind({"bytes": content, "path": file.name}).replace(
-        "animation", "video" if "video" in modalities else "image"
-    )
+    kind = find_modality({"bytes": content, "path": file.name}, modalities)
     url = f"data:;base64,{b64encode(content).decode()}"
     if kind == "audio":
         return {"type": "input_audio", "input_audio": {"data": url}}

@@ -286,9 +286,9 @@ class MultimodalModel(MultimodalPreTrainedModel):
             # A decoding step is text, even if the model wrote a placeholder. No check waits for the device.
             token_types = tokens.new_zeros(tokens.shape[:2], dtype=torch.long)
         else:
-            token_types = self.get_token_types(tokens, mm_token_type_ids, encoded)
-            kwargs |= self._check_layout(token_types, features_of(encoded), media, kwargs)
-            embeddings = merge(embeddings, token_types, features_of(encoded))
+            token_types, features = self.get_token_types(tokens, mm_token_type_ids, encoded), features_of(encoded)
+            kwargs |= self._check_layout(token_types, features, media, kwargs)
+            embeddings = merge(embeddings, token_types, features)
         if position_ids is None:
             kwargs["position_ids"] = self.get_position_ids(token_types, attention_mask, media, cache)
         outputs = self.decode(input_ids, embeddings, return_dict=True, **kwargs)

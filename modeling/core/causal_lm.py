@@ -11,7 +11,7 @@ from transformers.modeling_utils import slice_logits_to_keep
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 from transformers.utils import can_return_tuple
 
-from ...configs.base import TOKEN_TYPES
+from ...configs.base import MEDIA_KEYS
 from ...configs.errors import InputError
 from ...configs.trl_interface import trl_caller
 from ..layers.packing import AttentionMask, is_padding_mask
@@ -26,8 +26,7 @@ from .prompts import IGNORE
 from .trl_trainers import before_fused_head, join_trainer
 
 # What `ChatCollator` reads from an example. Naming them in `forward` keeps `Trainer` from dropping them.
-_MEDIA_COLUMNS = tuple(name for modality in TOKEN_TYPES for name in (modality, f"{modality}s"))
-EXAMPLE_COLUMNS = ("messages", "tools", "chat_template_kwargs", "system", "system_prompt", "history", *_MEDIA_COLUMNS)
+EXAMPLE_COLUMNS = ("messages", "tools", "chat_template_kwargs", "system", "system_prompt", "history", *MEDIA_KEYS)
 
 
 class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalGenerationMixin):

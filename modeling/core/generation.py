@@ -177,9 +177,8 @@ class MultimodalGenerationMixin(GenerationMixin):
         (input_ids, settings, inputs, *more), copies = args, 1
         if is_on(self.base_model, "shared_prefill"):
             distinct, copies = distinct_prompts(inputs | {"input_ids": input_ids}, settings)
-            copies = (
-                1 if copies == 1 or has_adapter_names(self.base_model) else copies
-            )  # There is a name for each beam.
+            if copies > 1 and has_adapter_names(self.base_model):  # There is a name for each beam.
+                copies = 1
             if copies > 1:
                 input_ids, inputs = distinct.pop("input_ids"), distinct
         if inputs.get("span_features") is not None and "inputs_embeds" not in inputs:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from .dot_products import is_amd_with_mkl
+from .linear_function import LinearFunction
 from .switches import is_on
 
 _FEWEST_WEIGHTS = 2**18  # Below this, the cost of each call outweighs.
@@ -26,10 +27,8 @@ def takes_onednn(module: nn.Module, weight: torch.Tensor) -> bool:
     return large and weight.dtype == torch.float32 and is_on(module, "onednn_matmul") and _is_faster()
 
 
-class _Linear(torch.autograd.Function):
+class OneDnnLinear(LinearFunction):
     """The operation has no derivative of its own."""
-
-    generate_vmap_rule = True
 
     @staticmethod
     def forward(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -39,20 +38,11 @@ class _Linear(torch.autograd.Function):
         )
 
     @staticmethod
-    def setup_context(context: Any, inputs: Any, output: Any) -> None:
-        rows, weight, _ = inputs
-        context.save_for_backward(rows if weight.requires_grad else None, weight)
-
-    @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         rows, weight = context.saved_tensors
         for_rows, for_weight, for_bias = context.needs_input_grad
         return (
-            _Linear.apply(gradient, weight.T, None) if for_rows else None,
-            _Linear.apply(gradient.T, rows.T, None) if for_weight else None,
+            OneDnnLinear.apply(gradient, weight.T, None) if for_rows else None,
+            OneDnnLinear.apply(gradient.T, rows.T, None) if for_weight else None,
             gradient.sum(0) if for_bias else None,
         )
-
-
-def onednn_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return _Linear.apply(inputs.reshape(-1, weight.shape[1]), weight, bias).view(*inputs.shape[:-1], len(weight))

@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn import functional
 
 from .dot_products import MOST_ROWS, dotted_linear, takes_dot_products
-from .onednn_matmul import onednn_linear, takes_onednn
+from .onednn_matmul import OneDnnLinear, takes_onednn
 from .switches import set_pre_hook
-from .widened_matmul import FEWEST_ROWS, in_float32, widened_linear, widens
+from .widened_matmul import FEWEST_ROWS, WidenedLinear, in_float32, widens
 
 Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -24,11 +24,11 @@ def _kernel_for(module: nn.Module, inputs: torch.Tensor, weight: torch.Tensor) -
         return None
     size, width = inputs.numel(), inputs.shape[-1]
     if widens(module, inputs.dtype) and (inputs.requires_grad or size >= FEWEST_ROWS * width):
-        return widened_linear
+        return WidenedLinear.linear
     if size == 0 or torch.is_autocast_enabled("cpu"):
         return None
     if size > MOST_ROWS.get(inputs.dtype, 0) * width:
-        return onednn_linear if takes_onednn(module, weight) else None
+        return OneDnnLinear.linear if takes_onednn(module, weight) else None
     return dotted_linear if not torch.is_grad_enabled() and takes_dot_products(module, weight) else None
 
 

@@ -16,6 +16,7 @@ from .switches import set_pre_hook
 
 _SLACK = 2**29  # The bytes that the process may grow by in between. Pages that were handed back cost time to get again.
 _STATUS = Path("/proc/self/statm")
+_HAS_STATUS = _STATUS.exists()
 _least = 0  # The least resident memory since the last time.
 
 
@@ -25,7 +26,7 @@ def _resident() -> int:
 
 def trim_before_layer(module: nn.Module) -> None:
     """Checkpointing calls a layer's hooks again when it runs the layer again."""
-    set_pre_hook(module, _before_layer, isinstance(module, GradientCheckpointingLayer) and _STATUS.exists())
+    set_pre_hook(module, _before_layer, isinstance(module, GradientCheckpointingLayer) and _HAS_STATUS)
 
 
 def _before_layer(layer: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
@@ -35,7 +36,7 @@ def _before_layer(layer: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
 
 def trim_if_grown(hidden: torch.Tensor) -> None:
     global _least
-    if torch.compiler.is_compiling() or not hidden.is_cpu or not hidden.requires_grad or not _STATUS.exists():
+    if torch.compiler.is_compiling() or not hidden.is_cpu or not hidden.requires_grad or not _HAS_STATUS:
         return
     if (resident := _resident()) > _least + _SLACK:
         trim()

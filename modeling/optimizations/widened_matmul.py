@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from .linear_function import LinearFunction
 from .switches import is_on
 
 FEWEST_ROWS = 6  # With fewer, widening the weights costs more than it saves.
@@ -54,10 +55,8 @@ def _blocks(rows: int, weight: torch.Tensor) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, len(weight), step))
 
 
-class _WideLinear(torch.autograd.Function):
+class WidenedLinear(LinearFunction):
     """Keeps no widened copy for the backward pass."""
-
-    generate_vmap_rule = True
 
     @staticmethod
     def forward(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -68,11 +67,6 @@ class _WideLinear(torch.autograd.Function):
                 for block in _blocks(len(rows), weight)
             ]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-
-    @staticmethod
-    def setup_context(context: Any, inputs: Any, output: Any) -> None:
-        rows, weight, _ = inputs
-        context.save_for_backward(rows if weight.requires_grad else None, weight)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -89,7 +83,3 @@ class _WideLinear(torch.autograd.Function):
             if for_bias:
                 results[2] = wide.sum(0)
         return tuple(result if result is None else result.to(gradient) for result in results)
-
-
-def widened_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return _WideLinear.apply(inputs.reshape(-1, weight.shape[1]), weight, bias).view(*inputs.shape[:-1], len(weight))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-from ...configs.base import TOKEN_TYPES
+from ...configs.base import MEDIA_KEYS, TOKEN_TYPES
 from ...configs.errors import InputError, located
 from ...configs.files import without_nones
 from .sequences import Item
@@ -41,8 +41,6 @@ _FIELD_TYPES: dict[str, tuple[Any, str]] = {
     "tool_call_id": (str | int, "a string"),
     "reasoning_content": (str, "a string"),
 }
-# The keys under which a record or a message lists its media, with the modality of each.
-MEDIA_KEYS = {key: modality for modality in TOKEN_TYPES for key in (modality, f"{modality}s")}
 _TEXT_FIELDS = {"role", "content", "name", "tools", "response_format", *_FIELD_TYPES}
 _MEDIA_TAG = re.compile(f"<({'|'.join(TOKEN_TYPES)})>")
 _SURROGATE = re.compile("[\ud800-\udfff]")

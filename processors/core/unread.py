@@ -12,7 +12,7 @@ from PIL import Image
 
 from ...configs.base import TOKEN_TYPES
 from ...configs.errors import InputError
-from ..media.kind import find_kind
+from ..media.kind import find_modality
 from ..media.sources import describe, is_base64
 
 # What Python's own table lacks. The system's table is left out, since it differs between machines.
@@ -49,7 +49,7 @@ def modality_of(value: object, root: Path) -> str | None:
         value = root / value if not stated and is_file(value, root) else value if is_base64(value) else None
     if isinstance(value, str | Path | bytes):
         with suppress(InputError):
-            return find_kind(value).replace("animation", "image")
+            return find_modality(value)
     return None
 
 

@@ -1,5 +1,7 @@
 """Telling from a file's content which medium it holds."""
 
+from collections.abc import Collection
+
 from ...configs.errors import located
 from .container import MissingStream, open_stream
 from .image import open_image, pillow_errors
@@ -18,3 +20,9 @@ def find_kind(source: object) -> str:
                 return "video"
         except MissingStream:
             return "audio"
+
+
+def find_modality(source: object, modalities: Collection[str] = ()) -> str:
+    """What a model that takes `modalities` reads `source` as. An animation is a video only if it takes those."""
+    kind = find_kind(source)
+    return ("video" if "video" in modalities else "image") if kind == "animation" else kind

@@ -1,4 +1,4 @@
-"""An error in a checkpoint is an error, and never leaves random weights."""
+"""A damaged checkpoint is refused, and never leaves random weights."""
 
 import json
 import re

@@ -121,7 +121,7 @@ def test_an_image_in_a_later_turn(tiny, static, resend):
         assert_close(logits, tiny.model(**whole).logits[:, known:])
 
 
-def test_prompt_lookup_may_draft_a_images_ids(tiny):
+def test_prompt_lookup_may_draft_an_images_ids(tiny):
     inputs = tiny.inputs([user("ab", image(90, 60), "Say ab")])
     ending = tiny.processor.tokenizer("ab\n\n").input_ids
     inputs["input_ids"][0, -len(ending) :] = torch.tensor(ending)
@@ -130,7 +130,7 @@ def test_prompt_lookup_may_draft_a_images_ids(tiny):
 
 
 @pytest.mark.parametrize("penalty", ["repetition_penalty", "encoder_repetition_penalty"])
-def test_penalties_pass_over_a_images_ids(tiny, penalty):
+def test_penalties_pass_over_an_images_ids(tiny, penalty):
     inputs = tiny.inputs(tiny.conversations()[0])
     output = tiny.model.generate(**inputs, **GREEDY, **WITH_LOGITS, output_scores=True, **{penalty: 2.0})
     changed = (output.scores[0] != output.logits[0]) & output.scores[0].isfinite()

@@ -39,7 +39,7 @@ def assert_same_logits(tiny, actual, expected):
     assert_close(actual(**batch).logits, logits)
 
 
-@pytest.mark.parametrize("method", ["dora", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ia3", "loha"))])
+@pytest.mark.parametrize("method", ["dora", "ia3", "loha"])
 def test_a_saved_adapter_of_another_method_loads(tiny, method, tmp_path):
     model = tiny.load()
     config = lora_config(model, ("language", "connector"), r=2, use_dora=True)
@@ -163,7 +163,7 @@ def two_adapters(tiny, parts):
     return trained(model)
 
 
-@pytest.mark.parametrize("beams", [pytest.param(1, marks=pytest.mark.slow), 2])
+@pytest.mark.parametrize("beams", [1, 2])
 def test_adapter_names_give_each_sequence_its_own_adapter_in_every_part(tiny, beams):
     parts = [part for part in ("language", "connector", "vision", "audio") if tiny.model.base_model.lora_targets(part)]
     model, chats = two_adapters(tiny, parts), tiny.conversations()[2:]

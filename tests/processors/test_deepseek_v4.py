@@ -52,7 +52,7 @@ def test_every_image_fits_its_budget():
     assert REAL.patches(pil_image(1, 40000)).shape == (564, 3, 588)
 
 
-def test_a_block_walks_its_sequences_in_pairs():
+def test_a_block_walks_its_rows_in_pairs():
     names = [Slot(entry).name if entry < len(Slot) else str(entry - len(Slot)) for entry in block_layout(3, 2, lead=1)]
     assert " ".join(names) == "PAD START 0 2 1 3 NEWLINE NEWLINE 4 PAD 5 PAD NEWLINE PAD END"
 

@@ -1,6 +1,9 @@
 """Writing examples, calling `polyvlm train` on them, and comparing what it leaves."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,7 +12,7 @@ import torch
 from polyvlm.cli.main import main
 from polyvlm.training import callbacks
 
-from ..helpers import tensors_in
+from ..helpers import ROOT, tensors_in
 
 
 def chat(question, answer="Yes.", **columns):
@@ -27,6 +30,19 @@ def command(model, out, options="", data="examples.jsonl"):
 
 def train(model, out, options="", data="examples.jsonl"):
     return main(command(model, out, options, data))
+
+
+def launch_two(function, model):
+    """Call `function(model)` in each of two processes on the CPU."""
+    script = f"from {function.__module__} import {function.__name__}; {function.__name__}({str(model)!r})"
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    return subprocess.run(
+        [*launch, "--nproc-per-node=2", "--no-python", sys.executable, "-c", script],
+        env=os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
 
 
 def assert_same_weights(actual, expected, tolerance=0):

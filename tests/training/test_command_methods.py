@@ -1,10 +1,8 @@
 """`polyvlm train --method dpo` and `--method grpo`."""
 
 import math
-import os
 import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -16,7 +14,7 @@ import polyvlm
 from polyvlm.cli.main import main
 
 from ..helpers import ROOT, assert_close, image, pil_image, read_json, user, write_video
-from .runs import assert_same_run, interrupt, train, write_examples
+from .runs import assert_same_run, interrupt, launch_two, train, write_examples
 
 DPO = "--method dpo"
 GRPO = "--method grpo --reward rewards.py:length --num-generations 3 --max-new-tokens 4"
@@ -103,15 +101,7 @@ def in_two_processes(model):
 
 @pytest.mark.slow
 def test_two_processes(model):
-    script = f"from {__name__} import in_two_processes; in_two_processes({str(model)!r})"
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    result = subprocess.run(
-        [*launch, "--nproc-per-node=2", "--no-python", sys.executable, "-c", script],
-        env=os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-        timeout=900,
-    )
+    result = launch_two(in_two_processes, model)
     assert result.returncode == 0, result.stderr
     for name in ("dpo", "grpo"):
         assert f"Resuming from {name}/checkpoint-3." in result.stdout

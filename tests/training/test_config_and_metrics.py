@@ -10,8 +10,7 @@ from polyvlm.cli.main import main
 from polyvlm.training import scoring
 
 from ..helpers import read_json
-from .runs import assert_same_weights, train
-from .test_resume import assert_same_run, interrupt
+from .runs import assert_same_run, assert_same_weights, interrupt, train
 
 pytestmark = pytest.mark.usefixtures("examples")
 

@@ -13,8 +13,8 @@ import torch
 from polyvlm.cli.main import main
 from polyvlm.training.run_folder import RunFolder
 
-from ..helpers import ROOT, read_json
-from .runs import assert_same_run, command, contents, interrupt, train, write_examples
+from ..helpers import read_json
+from .runs import assert_same_run, command, contents, interrupt, launch_two, train, write_examples
 
 # Two steps to an epoch, the second one short. Dropout and the evaluation draw random numbers.
 RUN = "--max-steps 5 --accumulate 2 --eval-split 0.1 --warmup 0.4"
@@ -159,15 +159,7 @@ def in_two_processes(model):
 def test_two_processes(model, examples):
     write_examples("bad.jsonl", [examples[0], {}])
     write_examples("eight.jsonl", [*examples, examples[0]])
-    script = f"from {__name__} import in_two_processes; in_two_processes({str(model)!r})"
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    result = subprocess.run(
-        [*launch, "--nproc-per-node=2", "--no-python", sys.executable, "-c", script],
-        env=os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-        timeout=900,
-    )
+    result = launch_two(in_two_processes, model)
     assert result.returncode == 0, result.stderr
     assert (result.stdout.count("Checked 8 examples"), result.stdout.count("Done.")) == (1, 3)
     assert (result.stderr.count("bad.jsonl, line 2: "), Path("refused").exists()) == (1, False)

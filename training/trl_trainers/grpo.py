@@ -10,10 +10,11 @@ import torch
 import trl
 from trl.trainer.utils import RepeatSampler
 
+from ...configs.base import MEDIA_KEYS
 from ...configs.errors import InputError, located
-from ...data.layouts import Example, question_of, read_example
+from ...data.layouts import Example, options_of, question_of, read_example
 from ...modeling.core.spans import Features, encoder_outputs_of
-from ...processors.core.messages import MEDIA_KEYS, parse_messages, sources_of
+from ...processors.core.messages import parse_messages, sources_of
 from ...processors.core.processor import MultimodalProcessor
 from ...processors.core.sequences import TokenSequence, pad_sequences
 from ...processors.core.unread import refuse_unread_media
@@ -33,8 +34,9 @@ def encode_prompt(
     processor: MultimodalProcessor, example: Example, defaults: Mapping[str, Any] | None = None
 ) -> TokenSequence:
     """`example` up to where the model replies."""
-    options = {"tools": example.get("tools"), **(defaults or {}), **example.get("chat_template_kwargs", {})}
-    return processor.encode_conversation(question_of(example), add_generation_prompt=True, **options)
+    return processor.encode_conversation(
+        question_of(example), add_generation_prompt=True, **options_of(example, defaults)
+    )
 
 
 class GRPOTrainer(MediaTrainer, trl.GRPOTrainer):

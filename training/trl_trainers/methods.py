@@ -92,8 +92,9 @@ class Rewards(Supervised):
         if len(training) < (least := self.settings.batch_size * self.settings.processes):
             raise InputError(f"GRPO needs a whole batch of {least} examples. Lower `--batch-size`, or add examples.")
         for selection in filter(None, (training, evaluation)):
+            columns = _Rows(selection).columns
             for name, reward in self.rewards.items():
-                check_arguments(name, reward, _Rows(selection).columns)
+                check_arguments(name, reward, columns)
 
     def trainer(
         self, model: Any, arguments: dict[str, Any], training: Selection, evaluation: Selection | None, budget: int

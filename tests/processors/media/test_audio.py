@@ -131,7 +131,7 @@ def test_a_track_keeps_its_time_against_the_frames(tmp_path):
     assert_same_audio(load_audio(late), tone(16000, 2))
 
 
-def test_arrays_tensors_and_dataset_sequences():
+def test_arrays_tensors_and_dataset_rows():
     mono = tone(16000)
     stereo = np.stack([2 * mono, 0 * mono])
     row = {"array": tone(48000), "sampling_rate": 48000}
