@@ -1,6 +1,5 @@
 """The public names. Importing them registers the families."""
 
-from .configs.errors import InputError
 from .data.dataset import read_dataset
 from .evaluation.metrics import evaluate
 from .hub_upload.export import export
@@ -14,6 +13,7 @@ from .processors.media.image import load_image
 from .processors.media.video import load_video
 from .training.collator import ChatCollator
 from .training.lora import lora_config
+from .utils.errors import InputError
 
 __all__ = [
     "Chat",

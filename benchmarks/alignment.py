@@ -15,8 +15,8 @@ import torch
 
 import polyvlm
 from polyvlm.cli.main import main as command
-from polyvlm.configs.defaults import DEFAULT_MODEL
 from polyvlm.training.demo import PROCESSOR_KWARGS, QUESTION, Question, load_digits
+from polyvlm.utils.defaults import DEFAULT_MODEL
 from tests.helpers import encode, user
 
 TUNED, ALIGNED, TEST, SAMPLES = 160, 128, 144, 2

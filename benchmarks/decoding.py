@@ -16,8 +16,8 @@ import torch
 import transformers
 
 import polyvlm
-from polyvlm.configs.defaults import DEFAULT_MODEL
 from polyvlm.modeling.compiled.choice import use_torch_compile
+from polyvlm.utils.defaults import DEFAULT_MODEL
 from tests.helpers import ROOT
 
 from . import models

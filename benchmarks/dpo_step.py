@@ -15,7 +15,7 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 import polyvlm
-from polyvlm.configs.defaults import DEFAULT_MODEL
+from polyvlm.utils.defaults import DEFAULT_MODEL
 
 from .harness import HEADER, Side, Work, compare
 from .speed import PROJECTIONS

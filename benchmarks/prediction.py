@@ -14,8 +14,8 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import polyvlm
-from polyvlm.configs.defaults import DEFAULT_MODEL
 from polyvlm.training.demo import load_digits
+from polyvlm.utils.defaults import DEFAULT_MODEL
 from tests.helpers import Checkpoint, encode, pil_image, user
 from tests.tiny import TINY_MODELS
 

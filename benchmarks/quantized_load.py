@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM
 
-from polyvlm.configs.defaults import Quantization
 from polyvlm.configs.intern_s1 import InternS1Config
 from polyvlm.loading.load import load_model
+from polyvlm.utils.defaults import Quantization
 
 DECODER = {
     "model_type": "qwen3_moe",

@@ -10,9 +10,9 @@ from typing import Any
 
 import psutil
 
-from polyvlm.configs.defaults import DEFAULT_MODEL
+from polyvlm.utils.defaults import DEFAULT_MODEL
 from tests.helpers import Checkpoint
-from tests.inference.server.common import about, ask, client_of, command, png, text
+from tests.serving.common import about, ask, client_of, command, png, text
 from tests.tiny import TINY_MODELS
 
 from .prediction import QUESTIONS, TOPICS

@@ -17,9 +17,9 @@ import torch
 
 import polyvlm
 from polyvlm.cli.main import main as command
-from polyvlm.configs.defaults import DEFAULT_MODEL
 from polyvlm.modeling.smolvlm.vision import SmolVLMTower
 from polyvlm.training.demo import Question, ask, write_dataset
+from polyvlm.utils.defaults import DEFAULT_MODEL
 
 from .tasks import TASKS
 

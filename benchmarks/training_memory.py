@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from polyvlm.configs.defaults import DEFAULT_MODEL
+from polyvlm.utils.defaults import DEFAULT_MODEL
 from tests.helpers import pil_image
 
 RUNS = ("", "--quantize 4bit", "--full", "--gradient-checkpointing", "--full --gradient-checkpointing")

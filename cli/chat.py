@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ..configs.defaults import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL, Precision
+from ..utils.defaults import DEFAULT_MAX_NEW_TOKENS, DEFAULT_MODEL, Precision
 from . import options
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from typer import Context
 
-from ..configs.errors import InputError, located
+from ..utils.errors import InputError, located
 
 _NOT_STORED = ("config", "overwrite", "recompute")
 # A flag for one of these sets aside the file's value for the other.

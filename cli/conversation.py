@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from ..configs.base import TOKEN_TYPES
-from ..configs.errors import InputError, located, printable
 from ..inference.chat import Chat
 from ..processors.core.processor import MultimodalProcessor
 from ..processors.media.audio import load_audio
@@ -18,6 +17,7 @@ from ..processors.media.image import load_image
 from ..processors.media.kind import find_modality
 from ..processors.media.sources import describe, open_source
 from ..processors.media.video import load_video
+from ..utils.errors import InputError, located, printable
 from .errors import report
 
 HELP = "/add FILE... attaches files to your next message, /reset starts again, /quit leaves."

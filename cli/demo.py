@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ..configs.defaults import DEMO_SPLITS, DEMO_STEPS
+from ..utils.defaults import DEMO_SPLITS, DEMO_STEPS
 
 _TEST_DIGITS = len(DEMO_SPLITS["test"])
 

@@ -6,13 +6,13 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..configs.defaults import DEFAULT_MODEL
-from ..configs.errors import InputError
 from ..hub_upload.export import export
 from ..loading.load import load
-from ..loading.processes import with_bar
 from ..training import demo as digits
 from ..training.run_folder import RunFolder
+from ..utils.defaults import DEFAULT_MODEL
+from ..utils.distributed import with_bar
+from ..utils.errors import InputError
 
 
 def run_demo(out: Path, steps: int, test_digits: int, overwrite: bool) -> None:

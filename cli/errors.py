@@ -3,7 +3,7 @@
 import os
 import sys
 
-from ..configs.errors import printable
+from ..utils.errors import printable
 
 
 def report(error: Exception) -> None:

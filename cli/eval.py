@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
-from ..configs.defaults import BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS, METRIC_NAMES, Precision
+from ..utils.defaults import BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS, METRIC_NAMES, Precision
 from . import options
 
 
@@ -36,7 +36,7 @@ def evaluate(
     from ..data.dataset import Examples
     from ..evaluation.metrics import CONFIDENCE, parse_metrics
     from ..evaluation.run import REPORT, EvaluationRun
-    from ..loading.processes import joined_processes, say
+    from ..utils.distributed import joined_processes, say
     from .predictions import prediction_run
 
     run, metrics, out = prediction_run(locals()), parse_metrics(metric), out.expanduser()

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from ..configs.defaults import Precision
-from ..configs.errors import InputError, printable
+from ..utils.defaults import Precision
+from ..utils.errors import InputError, printable
 
 
 def export(

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from ..configs.defaults import TRAINING_BATCH_SIZE
+from ..utils.defaults import TRAINING_BATCH_SIZE
 from . import options
 
 PARTS = ("language", "experts", "vision", "audio", "connector", "head")

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from ..configs.defaults import Precision, Quantization
-from ..configs.errors import InputError
+from ..utils.defaults import Precision, Quantization
+from ..utils.errors import InputError
 
 DATA, REPLIES = "Data", "Replies"
 

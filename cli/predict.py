@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from ..configs.defaults import BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS, Precision
+from ..utils.defaults import BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS, Precision
 from . import options
 
 
@@ -31,7 +31,7 @@ def predict(
 ) -> None:
     """Answer every example of a dataset. After an interruption, the same command resumes."""
     from ..data.dataset import Examples
-    from ..loading.processes import joined_processes, on_main
+    from ..utils.distributed import joined_processes, on_main
     from .predictions import prediction_run, summarize
 
     run, out = prediction_run(locals()), out.expanduser()

@@ -3,12 +3,12 @@
 import sys
 from typing import Any
 
-from ..configs.files import without_nones
 from ..data.dataset import list_errors
 from ..inference.constraints import grammar_of
 from ..inference.prediction_file import PredictionFile
 from ..inference.run import PredictionRun
-from ..loading.processes import say
+from ..utils.checkpoint_files import without_nones
+from ..utils.distributed import say
 from . import options
 
 

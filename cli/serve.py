@@ -6,9 +6,9 @@ from typing import Annotated
 
 from typer import Option
 
-from ..configs.defaults import Precision
-from ..configs.errors import InputError
-from ..inference.server.settings import BASE, ServerSettings
+from ..serving.settings import BASE, ServerSettings
+from ..utils.defaults import Precision
+from ..utils.errors import InputError
 from . import options
 from .options import option
 
@@ -49,8 +49,8 @@ def serve(
         raise InputError("--api-key is empty, and would guard nothing. Give a key, or leave it out.")
     if wrong := next((name for name in allow_host or () if not name or set(name) & set("/@*, ")), None):
         raise InputError(f"--allow-host is {wrong!r}. Give one host's name, such as images.example.com.")
-    from ..configs.files import without_nones
-    from ..inference.server import run
+    from ..serving import run
+    from ..utils.checkpoint_files import without_nones
 
     settings = ServerSettings(
         name=f"./{model}" if model == BASE else model,

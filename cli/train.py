@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Context, Option
 
-from ..configs.defaults import METRIC_NAMES, PARTS, TRAINING_BATCH_SIZE, Precision, Quantization
+from ..utils.defaults import METRIC_NAMES, PARTS, TRAINING_BATCH_SIZE, Precision, Quantization
 from . import options
 from .config import as_config, overridden, read_config
 from .options import DATA, option

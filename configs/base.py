@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
-from .errors import InputError
-from .files import read_json
+from ..utils.checkpoint_files import read_json
+from ..utils.errors import InputError
 from .trl_interface import trl_caller
 
 # The values of `mm_token_type_ids`. Text is 0.

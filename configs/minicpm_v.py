@@ -8,8 +8,8 @@ from transformers import AutoConfig, GraniteConfig, LlamaConfig, PreTrainedConfi
 from transformers.configuration_utils import SubConfigSpec
 from transformers.models.siglip import SiglipVisionConfig
 
+from ..utils.errors import InputError
 from .base import UNSET, MultimodalConfig
-from .errors import InputError
 
 PLACEHOLDER = "<unk>"
 NO_TIME = -1

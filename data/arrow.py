@@ -10,7 +10,7 @@ from typing import Any
 
 from huggingface_hub import HfFileSystem, snapshot_download
 
-from ..configs.errors import InputError
+from ..utils.errors import InputError
 
 
 class ArrowRecords(Sequence[Any]):

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, Dataset
 
-from ..configs.errors import InputError, located
 from ..processors.core.messages import parse_messages, sources_of
 from ..processors.core.sequences import TokenSequence
 from ..processors.core.unread import is_file, leaves
+from ..utils.errors import InputError, located
 from .dataset import Examples, has_no_break_space
 from .layouts import Example, all_messages
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ..configs.base import MEDIA_KEYS, TOKEN_TYPES
-from ..configs.errors import InputError
 from ..processors.core.unread import leaves, modality_of
+from ..utils.errors import InputError
 from .turns import CONVERSATION_KEYS, HISTORY_KEY, PAIR_HINT, QUESTION_KEYS, REPLY_KEYS, SYSTEM_KEY, keyword
 
 ColumnNames = str | list[str] | Mapping[str, str | Sequence[str]]

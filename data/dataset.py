@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, overload
 
 from ..configs.base import MEDIA_KEYS
-from ..configs.errors import InputError, located
+from ..utils.errors import InputError, located
 from .columns import PAIR_ROLES, ColumnNames, Columns, find_columns, is_known, parse_columns
 from .layouts import Example, all_messages, read_example
 from .pairs import chosen_record, columns_of_sides, read_pair

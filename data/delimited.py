@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..configs.errors import InputError
+from ..utils.errors import InputError
 from .turns import keyword
 
 _SEPARATORS = ",;\t|"

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ..configs.base import MEDIA_KEYS
-from ..configs.errors import InputError
 from ..processors.core.messages import Message, sources_of, texts_of
 from ..processors.core.unread import is_among, is_file, leaves, modality_of, refuse_unread_media
 from ..processors.core.weights import bad_mark
+from ..utils.errors import InputError
 from .turns import CONVERSATION_KEYS, QUESTION_KEYS
 
 _ALWAYS_READ = {"tools", "chat_template_kwargs", *MEDIA_KEYS}

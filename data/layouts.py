@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast
 
 from ..configs.base import MEDIA_KEYS, TOKEN_TYPES
-from ..configs.errors import InputError
 from ..processors.core.messages import (
     ChatMessage,
     Media,
@@ -19,6 +18,7 @@ from ..processors.core.messages import (
     texts_of,
 )
 from ..processors.core.unread import is_among, is_file, modality_of
+from ..utils.errors import InputError
 from .ignored import refuse_ignored, refuse_marked, refuse_named_files
 from .media_files import MediaColumn, media_part
 from .rows import REFERENCES

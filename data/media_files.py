@@ -8,9 +8,9 @@ from typing import Any
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-from ..configs.errors import InputError
 from ..processors.core.messages import Media
 from ..processors.media.sources import describe, is_base64
+from ..utils.errors import InputError
 
 
 class MediaColumn:

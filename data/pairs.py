@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ..configs.base import MEDIA_KEYS
-from ..configs.errors import InputError, located
 from ..processors.core.messages import ChatMessage, Media, media_of, parse_messages, texts_of
 from ..processors.core.unread import leaves
+from ..utils.errors import InputError, located
 from .columns import PAIR_ROLES, Columns
 from .layouts import Example, read_example
 from .rows import unpacked

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from ..configs.errors import InputError
+from ..utils.errors import InputError
 
 _BLOCK = 2**16  # Characters read at a time.
 # What may stand between records: white space, commas, byte-order marks, comment lines and Markdown's fences.

@@ -12,8 +12,8 @@ from string import ascii_uppercase
 from typing import Any
 
 from ..configs.base import MEDIA_KEYS, TOKEN_TYPES
-from ..configs.errors import InputError
 from ..processors.core.unread import leaves, modality_of
+from ..utils.errors import InputError
 from .columns import Columns
 from .ignored import is_said
 from .turns import CONVERSATION_KEYS, QUESTION_KEYS, REPLY_KEYS, as_text, fields_of, keyword, without_blanks

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..configs.errors import InputError
 from ..processors.core.unread import modality_of
+from ..utils.errors import InputError
 from .arrow import ArrowRecords, find_split, is_saved, open_parquet, open_saved
 from .delimited import DelimitedRecords
 from .records import JsonRecords

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..configs.errors import InputError, located
 from ..processors.core.messages import Message
 from ..processors.core.weights import is_learned, is_mark
+from ..utils.errors import InputError, located
 
 CONVERSATION_KEYS = ("messages", "conversations")
 QUESTION_KEYS = ("prompt", "instruction", "query", "question", "input")

@@ -11,9 +11,9 @@ import jiwer
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
-from ..configs.defaults import METRIC_NAMES
-from ..configs.errors import InputError, located
 from ..inference.predict import Prediction
+from ..utils.defaults import METRIC_NAMES
+from ..utils.errors import InputError, located
 from .answers import chosen_letter, given_letter, json_fields, plain_answer, plain_words, without_reasoning
 
 ANLS_THRESHOLD = 0.5

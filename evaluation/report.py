@@ -8,13 +8,13 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from ..configs.errors import InputError
 from ..data.dataset import Examples
 from ..data.layouts import question_of
 from ..inference.prediction_file import Line
-from ..loading.writing import replacing
 from ..processors.core.messages import Media, parse_messages
 from ..processors.media.sources import describe
+from ..utils.atomic_files import replacing
+from ..utils.errors import InputError
 from .metrics import CONFIDENCE, Score, merit
 from .previews import previews_of
 

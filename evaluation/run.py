@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..configs.errors import InputError, located
 from ..data.dataset import Examples, list_errors
 from ..data.layouts import references_of
 from ..inference.prediction_file import Line, PredictionFile
 from ..inference.run import PredictionRun
 from ..loading.load import absolute, base_of, load_config
-from ..loading.processes import on_main, say
-from ..loading.writing import write_json
+from ..utils.atomic_files import write_json
+from ..utils.distributed import on_main, say
+from ..utils.errors import InputError, located
 from .metrics import Score, overall, paired_interval, score_reply
 from .report import Outcome, write_report
 

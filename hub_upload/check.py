@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 import torch
 
-from ..configs.errors import InputError
+from ..utils.errors import InputError
 from . import reload
 from .side_files import trained_with
 from .source import Source

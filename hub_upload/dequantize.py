@@ -9,8 +9,8 @@ import torch
 from transformers import PreTrainedConfig
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
-from ..configs.errors import InputError
 from ..modeling.quantization.fp8 import SCALE_SUFFIXES
+from ..utils.errors import InputError
 from .tensors import Stored
 
 _REMEDY = "Name the unquantized model with `--base-model`."

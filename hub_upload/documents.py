@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..configs.errors import InputError
+from ..utils.errors import InputError
 
 _ACCESS_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 _SECRET_KEY = re.compile(r"token|(hub|hf|auth|use_auth|access|api|push_to_hub)_(token|key)")

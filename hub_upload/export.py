@@ -11,8 +11,8 @@ from typing import Literal
 
 import torch
 
-from ..configs.errors import InputError, writing
 from ..loading.load import parse_dtype
+from ..utils.errors import InputError, writing
 from .bundle import missing_code, write_bundle
 from .card import write_card
 from .check import plan_check, run_check

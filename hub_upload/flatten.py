@@ -8,7 +8,7 @@ from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
 PACKAGE = __name__.partition(".")[0]
-BUNDLED_FOLDERS = ("configs", "modeling", "processors")
+BUNDLED_FOLDERS = ("configs", "modeling", "processors", "utils")
 # torch, torchvision, transformers and what they bring. The loader demands any other import that is not in a `try`.
 REQUIRED = {"huggingface_hub", "jinja2", "numpy", "PIL", "regex", "safetensors", "tokenizers", "torch", "torchvision"}
 REQUIRED |= {"transformers", *sys.stdlib_module_names}

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from ..configs.errors import InputError
 from ..modeling.core.adapters import vocabulary_of
 from ..modeling.core.causal_lm import MultimodalForCausalLM
 from ..modeling.layers.names import Slot, renamer
+from ..utils.errors import InputError
 from .documents import read_document
 from .source import ADAPTER_CONFIG
 

@@ -7,7 +7,7 @@ from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
-from ..configs.errors import InputError
+from ..utils.errors import InputError
 from .flatten import PACKAGE
 from .side_files import SETTINGS, TEMPLATES, TOKENIZER
 

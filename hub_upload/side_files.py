@@ -10,8 +10,8 @@ from typing import Any
 
 from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
 
-from ..configs.errors import InputError
 from ..processors.core.processor import MultimodalProcessor, as_multimodal
+from ..utils.errors import InputError
 from .documents import read_document, scrub, write_document
 from .source import ADAPTER_CONFIG, CARD, CONFIG, LICENCE_FILES, OTHER_WEIGHTS, RECORD, STATE, Source
 

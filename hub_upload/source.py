@@ -11,8 +11,8 @@ from typing import Any
 from huggingface_hub import ModelCard, snapshot_download
 from huggingface_hub.errors import IncompleteSnapshotError
 
-from ..configs.errors import InputError
-from ..configs.files import listed_files
+from ..utils.checkpoint_files import listed_files
+from ..utils.errors import InputError
 from .documents import is_hub_id, read_document
 from .tensors import has_weights
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ..configs.errors import InputError, writing
-from ..configs.files import flush
+from ..utils.checkpoint_files import flush
+from ..utils.errors import InputError, writing
 
 REPEAT = "the same command then starts again"
 

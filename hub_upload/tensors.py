@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers.modeling_utils import str_to_torch_dtype
 
-from ..configs.errors import InputError
+from ..utils.errors import InputError
 from .documents import read_document, write_document
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from ..configs.base import MultimodalConfig
-from ..configs.errors import InputError
 from ..loading.load import parse_config
 from ..modeling.layers.names import Slot, find_slots
 from ..modeling.quantization.fp8 import method_of
+from ..utils.errors import InputError
 from .dequantize import dequantize
 from .documents import read_document
 from .lora import Adapter, Change

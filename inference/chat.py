@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from ..configs.errors import InputError
 from ..modeling.core.adapters import reads_whole_prompt, unwrap
 from ..modeling.core.backbone import MAIN_INPUTS
 from ..modeling.core.causal_lm import MultimodalForCausalLM
@@ -19,6 +18,7 @@ from ..processors.core.messages import Message, parse_messages
 from ..processors.core.processor import MultimodalProcessor, as_multimodal
 from ..processors.core.replies import common_length
 from ..processors.core.sequences import TokenSequence, join_items
+from ..utils.errors import InputError
 from .constraints import Schema, grammar_of, without_thinking
 from .generation import FinishReason, Generation
 from .model_state import model_state

@@ -9,9 +9,9 @@ import torch
 from llguidance import LLMatcher, LLTokenizer
 from transformers import LogitsProcessor
 
-from ..configs.errors import InputError
 from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.replies import common_length
+from ..utils.errors import InputError
 
 Schema = Mapping[str, Any] | type  # The second is a pydantic model.
 

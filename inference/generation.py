@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 import torch
 
-from ..configs.defaults import DEFAULT_MAX_NEW_TOKENS
-from ..configs.errors import InputError
 from ..modeling.core.causal_lm import MultimodalForCausalLM
 from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.sequences import TokenSequence, pad_sequences
+from ..utils.defaults import DEFAULT_MAX_NEW_TOKENS
+from ..utils.errors import InputError
 from .constraints import GrammarProcessor
 
 FinishReason = Literal["stop", "length"]

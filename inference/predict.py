@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 
-from ..configs.defaults import BATCH_SIZE
-from ..configs.errors import InputError, require_integer
 from ..data.dataset import DataSource, each_example
 from ..data.layouts import Example, options_of, question_of
 from ..modeling.core.causal_lm import MultimodalForCausalLM
 from ..processors.core.processor import MultimodalProcessor, as_multimodal
 from ..processors.core.sequences import TokenSequence
+from ..utils.defaults import BATCH_SIZE
+from ..utils.errors import InputError, require_integer
 from .constraints import Schema, grammar_of, without_thinking
 from .generation import FinishReason, Generation
 

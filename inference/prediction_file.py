@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..configs.errors import InputError, writing
 from ..data.checks import media_checksum, media_paths
 from ..data.dataset import Examples
 from ..data.layouts import Example, question_of
-from ..loading.writing import RESUMES, replacing
+from ..utils.atomic_files import RESUMES, replacing
+from ..utils.errors import InputError, writing
 from .predict import Prediction
 
 Line = dict[str, Any]

@@ -10,13 +10,13 @@ from typing import Any
 from accelerate.utils import gather_object
 from rich.console import Console
 
-from ..configs.defaults import BATCH_SIZE, Precision
-from ..configs.errors import InputError, writing
-from ..configs.files import read_json
 from ..data.dataset import Examples
 from ..loading.load import absolute, base_of, load_model, load_processor
-from ..loading.processes import Entry, has_accelerator, on_main, processes, say, with_bar
-from ..loading.writing import RESUMES, locked
+from ..utils.atomic_files import RESUMES, locked
+from ..utils.checkpoint_files import read_json
+from ..utils.defaults import BATCH_SIZE, Precision
+from ..utils.distributed import Entry, has_accelerator, on_main, processes, say, with_bar
+from ..utils.errors import InputError, writing
 from .constraints import without_thinking
 from .predict import SORTED_BATCHES, Prediction, Predictor
 from .prediction_file import PredictionFile

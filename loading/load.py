@@ -9,12 +9,12 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from ..configs.base import MultimodalConfig
-from ..configs.defaults import Precision, Quantization
-from ..configs.errors import InputError, require_flag
-from ..configs.files import read_json
 from ..modeling.compiled.choice import compile_decoding
 from ..modeling.core.causal_lm import MultimodalForCausalLM
 from ..processors.core.processor import MultimodalProcessor
+from ..utils.checkpoint_files import read_json
+from ..utils.defaults import Precision, Quantization
+from ..utils.errors import InputError, require_flag
 from .devices import default_dtype
 from .registry import CONFIGS, FAMILIES
 

@@ -6,13 +6,13 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.siglip import SiglipModel, SiglipVisionModel
 
-from ..configs.errors import InputError, require_integer
-from ..configs.files import read_json
 from ..configs.minicpm_v import PLACEHOLDER, MiniCPMVConfig
 from ..modeling.minicpm_v.model import MiniCPMVForCausalLM
 from ..modeling.optimizations.registry import apply_optimizations
 from ..processors.minicpm_v.processor import MiniCPMVProcessor
 from ..processors.minicpm_v.slicing import MiniCPMVImageProcessor
+from ..utils.checkpoint_files import read_json
+from ..utils.errors import InputError, require_integer
 
 # The version whose decoder is of each type.
 _VERSIONS = {"llama": 4.0, "qwen2": 2.6, "qwen3": 4.5}

@@ -21,7 +21,7 @@ from PIL import Image
 from transformers import AutoModelForCausalLM, AutoProcessor
 
 import polyvlm
-from polyvlm.configs.defaults import PARTS
+from polyvlm.utils.defaults import PARTS
 
 TOKENS = 16
 ENVIRONMENT = {

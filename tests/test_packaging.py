@@ -14,12 +14,12 @@ import sklearn
 from huggingface_hub import ModelCard
 from PIL import Image
 
-from polyvlm.configs.defaults import DEFAULT_MODEL
 from polyvlm.training.demo import QUESTION, load_digits, write_dataset
+from polyvlm.utils.defaults import DEFAULT_MODEL
 
 from .helpers import ROOT
 
-SUBPACKAGES = "cli configs data evaluation hub_upload inference loading modeling processors training"
+SUBPACKAGES = "cli configs data evaluation hub_upload inference loading modeling processors serving training utils"
 
 
 def run(*command, cwd, **environment):

@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..configs.errors import InputError
 from ..evaluation.metrics import METRICS
-from ..loading.processes import on_main, processes, say
-from ..loading.writing import replacing
+from ..utils.atomic_files import replacing
+from ..utils.distributed import on_main, processes, say
+from ..utils.errors import InputError
 from .checkpoints import seal
 from .plot import CURVES, save_plot
 from .run_folder import PLOT, RunFolder

@@ -5,9 +5,9 @@ import re
 import shutil
 from pathlib import Path
 
-from ..configs.errors import writing
-from ..configs.files import flush
-from ..loading.writing import RESUMES, replacing, write_json
+from ..utils.atomic_files import RESUMES, replacing, write_json
+from ..utils.checkpoint_files import flush
+from ..utils.errors import writing
 
 CONFIGS = ("config.json", "adapter_config.json")  # A folder loads as a model once it has one of these.
 # Written last, with the size of every other file.

@@ -5,13 +5,13 @@ from typing import Any
 
 from transformers import BatchFeature
 
-from ..configs.errors import InputError, located, require_integer
 from ..data.layouts import complete_example, options_of
 from ..modeling.core.prompts import IGNORE
 from ..modeling.layers.packing import pack
 from ..processors.core.options import TextOptions
 from ..processors.core.processor import MultimodalProcessor, as_multimodal
 from ..processors.core.sequences import TokenSequence
+from ..utils.errors import InputError, located, require_integer
 
 
 class ChatCollator:

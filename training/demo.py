@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-from ..configs.defaults import DEFAULT_MODEL, DEMO_SPLITS
-from ..configs.errors import InputError
 from ..inference.predict import predict
 from ..modeling.core.causal_lm import MultimodalForCausalLM
 from ..processors.core.processor import MultimodalProcessor
+from ..utils.defaults import DEFAULT_MODEL, DEMO_SPLITS
+from ..utils.errors import InputError
 from .run_folder import RunFolder
 from .settings import Settings
 

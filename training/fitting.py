@@ -10,10 +10,10 @@ from typing import Any
 import psutil
 import torch
 
-from ..configs.defaults import Precision, Quantization
-from ..configs.errors import InputError
 from ..inference.predict import is_out_of_memory
-from ..loading.processes import processes, say
+from ..utils.defaults import Precision, Quantization
+from ..utils.distributed import processes, say
+from ..utils.errors import InputError
 from .memory import BatchSize, MemoryModel, Plan
 
 _MOST_SHARDS = 64

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from ..configs.defaults import PARTS
-from ..configs.errors import InputError
 from ..modeling.core.adapters import unwrap
 from ..modeling.core.backbone import MultimodalModel
 from ..modeling.core.causal_lm import MultimodalForCausalLM
+from ..utils.defaults import PARTS
+from ..utils.errors import InputError
 
 if TYPE_CHECKING:
     from peft import LoraConfig

@@ -8,12 +8,12 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from ..configs.base import MultimodalConfig
-from ..configs.defaults import Precision
 from ..modeling.layers.chunks import chunk_tokens
 from ..modeling.layers.encoder import EncoderBlock
 from ..modeling.layers.parts import part_of_each_weight
 from ..modeling.optimizations.chunked_loss import HEAD_SHARE
 from ..modeling.quantization.plan import memory
+from ..utils.defaults import Precision
 from .lora import RANK
 from .settings import DEFAULT_PARTS, Settings
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..configs.errors import InputError
 from ..data.layouts import Example, references_of
 from ..evaluation.metrics import METRICS, merit, score_reply
+from ..utils.errors import InputError
 
 Reward = Callable[..., Any]
 EXAMPLE = "_example"  # The column that has each row as polyvlm has read it.

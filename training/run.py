@@ -13,14 +13,14 @@ from safetensors.torch import load_file
 from transformers import PrinterCallback, set_seed
 from transformers.integrations import get_available_reporting_integrations
 
-from ..configs.defaults import Precision
-from ..configs.errors import InputError
 from ..data.checks import Selection
 from ..data.dataset import DataSource, Examples
 from ..loading.load import absolute, base_of, load_config, load_model, load_processor
-from ..loading.processes import has_accelerator, joined_processes, on_main, processes, say
 from ..modeling.core.causal_lm import MultimodalForCausalLM
 from ..processors.core.processor import MultimodalProcessor
+from ..utils.defaults import Precision
+from ..utils.distributed import has_accelerator, joined_processes, on_main, processes, say
+from ..utils.errors import InputError
 from .callbacks import Checkpoints, Display
 from .fitting import Fitting, available_memory, shards
 from .memory import BatchSize, MemoryModel, Plan

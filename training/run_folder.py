@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
-from ..configs.errors import InputError
-from ..configs.files import read_json
-from ..loading.writing import locked, replacing, write_json
+from ..utils.atomic_files import locked, replacing, write_json
+from ..utils.checkpoint_files import read_json
+from ..utils.errors import InputError
 from .checkpoints import CONFIGS, copy_model, is_whole, list_checkpoints
 from .scoring import best_step
 from .settings import CUSTOMARY_LEARNING_RATE

@@ -4,8 +4,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..configs.defaults import BATCH_SIZE
-from ..configs.errors import InputError, located
 from ..data.checks import Selection
 from ..data.layouts import references_of
 from ..evaluation.metrics import evaluate, merit, score_reply
@@ -13,6 +11,8 @@ from ..inference.predict import Predictor
 from ..inference.run import predict_together
 from ..modeling.core.causal_lm import MultimodalForCausalLM
 from ..processors.core.processor import MultimodalProcessor
+from ..utils.defaults import BATCH_SIZE
+from ..utils.errors import InputError, located
 
 _SPARE_TOKENS = 32
 

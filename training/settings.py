@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import torch
 
-from ..configs.defaults import PARTS, TRAINING_BATCH_SIZE, Precision
-from ..configs.errors import InputError
 from ..evaluation.metrics import parse_metrics
 from ..loading.devices import default_dtype
 from ..loading.load import absolute, base_of, load_config
+from ..utils.defaults import PARTS, TRAINING_BATCH_SIZE, Precision
+from ..utils.errors import InputError
 from .lora import RANK
 
 # These were chosen on SmolVLM with `benchmarks/training_defaults.py`.

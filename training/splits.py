@@ -6,10 +6,10 @@ import sys
 from accelerate.utils import gather_object
 from rich.console import Console
 
-from ..configs.errors import InputError
 from ..data.checks import Encode, Finding, Selection, check_examples, media_checksum
 from ..data.dataset import Examples, list_errors, no_break_note
-from ..loading.processes import processes, say, with_bar
+from ..utils.distributed import processes, say, with_bar
+from ..utils.errors import InputError
 from .memory import BatchSize
 from .run_folder import Checksums, Errors
 from .settings import Settings

@@ -6,13 +6,13 @@ from typing import Any
 
 from transformers import BatchFeature, Trainer, TrainingArguments
 
-from ..configs.errors import writing
 from ..data.checks import Selection
 from ..data.dataset import Purpose
 from ..data.layouts import Example
-from ..loading.writing import RESUMES
 from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.sequences import TokenSequence
+from ..utils.atomic_files import RESUMES
+from ..utils.errors import writing
 from .feature_cache import FeatureCache, ItemCollator
 from .scoring import Scorer
 from .settings import Settings

@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from typing import Any
 
-from ..configs.errors import InputError
 from ..modeling.core.adapters import fit_vocabulary
 from ..modeling.core.causal_lm import MultimodalForCausalLM
 from ..modeling.layers.parts import part_of_each_weight
+from ..utils.errors import InputError
 from .lora import lora_config
 from .settings import Settings
 

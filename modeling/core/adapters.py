@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from ...configs.errors import InputError
-from ...configs.files import hub_options
+from ...utils.checkpoint_files import hub_options
+from ...utils.errors import InputError
 from ..layers.names import renamer
 
 _PEFT_PREFIX = "base_model.model."

@@ -11,8 +11,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling, Multimodal
 from transformers.utils import can_return_tuple
 
 from ...configs.base import TOKEN_TYPES, count_name
-from ...configs.errors import InputError
 from ...configs.trl_interface import LAYOUT_KEY, from_image_rows
+from ...utils.errors import InputError
 from ..layers.encoder import Encoder
 from ..layers.packing import AttentionMask, example_lengths, is_packed, is_padding_mask, packed_options, unpack
 from ..layers.parallel import attach_to_graph, has_peers, is_sharded, reentrant_parameters

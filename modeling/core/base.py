@@ -11,7 +11,7 @@ from transformers.conversion_mapping import register_checkpoint_conversion_mappi
 from transformers.core_model_loading import WeightConverter, WeightRenaming
 
 from ...configs.base import MultimodalConfig
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 from ..layers.names import in_memory_form
 from ..optimizations.registry import apply_optimizations
 from ..quantization.quantizers import requantizable

@@ -12,8 +12,8 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss
 from transformers.utils import can_return_tuple
 
 from ...configs.base import MEDIA_KEYS
-from ...configs.errors import InputError
 from ...configs.trl_interface import trl_caller
+from ...utils.errors import InputError
 from ..layers.packing import AttentionMask, is_padding_mask
 from ..optimizations.auto_packing import pack_for_loss, should_pack
 from ..optimizations.chunked_loss import ItemCount, loss_in_chunks, should_chunk

@@ -10,8 +10,8 @@ from transformers import GenerationConfig, GenerationMixin
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ...configs.base import TOKEN_TYPES
-from ...configs.errors import InputError
-from ...configs.files import read_token_ids, without_nones
+from ...utils.checkpoint_files import read_token_ids, without_nones
+from ...utils.errors import InputError
 from ..optimizations.shared_prefill import distinct_prompts
 from ..optimizations.switches import is_on
 from .adapters import unwrap

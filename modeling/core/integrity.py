@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 
 _REMEDY = "Download or save the checkpoint again"
 _SHOWN = 3

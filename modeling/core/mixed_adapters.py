@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 from .spans import encoder_output
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ...configs.base import TOKEN_TYPES, count_name
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 from ..layers.packing import AttentionMask, is_padding_mask
 
 IGNORE = -100

@@ -8,7 +8,7 @@ import torch
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ...configs.base import TOKEN_TYPES, count_name
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 
 Features = dict[str, list[torch.Tensor]]  # Per modality, one (tokens, width) tensor per item, in prompt order.
 

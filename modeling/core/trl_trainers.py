@@ -8,7 +8,7 @@ from typing import Any
 from transformers import ProcessorMixin
 
 from ...configs.base import TOKEN_TYPES
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 from .prompts import IGNORE
 
 _FILES = r"s?([_ -]?(path|file|file_?name|url)s?)?"

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 
 # PEFT drops `position_ids`, so `generate` sends those of a prompt with media under this name too.
 SPAN_POSITIONS = "span_position_ids"

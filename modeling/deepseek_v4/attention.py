@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 from ..optimizations.widened_matmul import in_float32, widens
 
 SDPA_WITH_SINKS = "sdpa_with_sinks"

@@ -14,7 +14,7 @@ from transformers.utils.generic import merge_with_config_defaults
 from transformers.utils.output_capturing import OutputRecorder, capture_outputs
 
 from ...configs.deepseek_v4 import GROUP, DeepseekV4VisionConfig, Slot
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 from ..layers.attention import ConfigView, route_sdpa
 from ..layers.packing import AttentionMask, is_padding_mask
 from ..quantization.fp8 import method_of

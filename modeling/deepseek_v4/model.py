@@ -12,7 +12,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ...configs.base import TOKEN_TYPES
 from ...configs.deepseek_v4 import IMAGE_MARKER, DeepseekV4VisionConfig
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 from ..core.backbone import MultimodalModel
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.prompts import IGNORE

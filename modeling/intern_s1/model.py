@@ -6,8 +6,8 @@ import torch
 from transformers import AutoModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from ...configs.errors import InputError
 from ...configs.intern_s1 import InternS1Config
+from ...utils.errors import InputError
 from ..core.backbone import MAIN_INPUTS, MultimodalModel
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.spans import as_tiles, encoder_output

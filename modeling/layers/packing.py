@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import Cache, PreTrainedConfig
 
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 
 # A padding mask, one that is ready for the attention layers, or one of those for each kind of layer.
 AttentionMask = torch.Tensor | dict[str, Any] | None

@@ -8,8 +8,8 @@ from transformers import AutoModel
 from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from ...configs.errors import InputError
 from ...configs.llava_onevision import LlavaOnevisionConfig, Tiling
+from ...utils.errors import InputError
 from ..core.backbone import MultimodalModel
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.spans import as_tiles, encoder_output, require_layout

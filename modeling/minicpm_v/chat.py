@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import AutoProcessor, RepetitionPenaltyLogitsProcessor
 
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 from ..core.streaming import stream_reply
 
 _SAMPLING = {"do_sample": True, "top_p": 0.8, "top_k": 100, "temperature": 0.7, "repetition_penalty": 1.05}

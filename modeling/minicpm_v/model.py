@@ -10,8 +10,8 @@ from transformers import AutoModel
 from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from ...configs.errors import InputError
 from ...configs.minicpm_v import NO_TIME, PLACEHOLDER, MiniCPMOConfig, MiniCPMVConfig, View
+from ...utils.errors import InputError
 from ..core.backbone import MAIN_INPUTS, MultimodalModel
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.spans import encoder_output, require_layout

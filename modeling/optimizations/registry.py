@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import nn
 
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 from .chunked_mlp import chunk_mlp
 from .folded_query import tune_attention
 from .redirect import redirect_matmul

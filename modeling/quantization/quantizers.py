@@ -15,7 +15,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.quantizers.quantizer_bnb_8bit import Bnb8BitHfQuantizer
 
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 from ..layers.heap import trim
 from ..layers.names import expert_layers
 from .experts import LAYERS, SeparateExperts

@@ -10,7 +10,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils.generic import merge_with_config_defaults
 from transformers.utils.output_capturing import capture_outputs
 
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 from ..layers.packing import AttentionMask
 
 # The attribute of a cache that holds, for each cached token, the position of the text that may follow it.

@@ -9,8 +9,8 @@ from transformers import Cache
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ...configs.base import TOKEN_TYPES
-from ...configs.errors import InputError
 from ...configs.qwen2_5_omni import Qwen2_5OmniConfig, Qwen2_5OmniThinkerConfig, audio_tokens, patch_times
+from ...utils.errors import InputError
 from ..core.backbone import MAIN_INPUTS, MultimodalModel
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.spans import encoder_output, require_layout

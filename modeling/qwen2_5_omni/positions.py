@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from ...configs.base import TOKEN_TYPES
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 
 _IMAGE, _VIDEO, _AUDIO = (TOKEN_TYPES[modality] for modality in ("image", "video", "audio"))
 

@@ -8,7 +8,7 @@ import math
 import os
 from numbers import Real
 
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 
 
 class Limit:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 from ...configs.base import MEDIA_KEYS, TOKEN_TYPES
-from ...configs.errors import InputError, located
-from ...configs.files import without_nones
+from ...utils.checkpoint_files import without_nones
+from ...utils.errors import InputError, located
 from .sequences import Item
 from .unread import refuse_unread_media
 from .weights import bad_mark

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import BatchFeature, PreTrainedTokenizerBase
 
-from ...configs.errors import InputError, require_integer
+from ...utils.errors import InputError, require_integer
 from .sequences import TokenSequence, pad_sequences
 
 VIDEO_OPTIONS = ("num_frames", "fps", "do_sample_frames")

@@ -10,9 +10,9 @@ from typing import Any, ClassVar, Self
 from transformers import BatchFeature, ProcessorMixin
 
 from ...configs.base import MultimodalConfig
-from ...configs.errors import InputError, located
-from ...configs.files import read_json, without_nones
 from ...configs.trl_interface import SAMPLING_TRAINERS, as_image_rows, trl_caller
+from ...utils.checkpoint_files import read_json, without_nones
+from ...utils.errors import InputError, located
 from ..media.image import load_image
 from ..media.sampling import Timeline, check_sampling, every_frame
 from ..media.video import holds_frames, read_video

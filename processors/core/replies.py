@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 
-from ...configs.errors import InputError, located
+from ...utils.errors import InputError, located
 from .marks import PROBE, REPLY_END, REPLY_START
 from .messages import Message
 from .text import TextEncoder

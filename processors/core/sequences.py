@@ -10,7 +10,7 @@ from transformers import BatchFeature
 from transformers.utils.chat_template_utils import Chat
 
 from ...configs.base import count_name
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 
 
 class Span(NamedTuple):

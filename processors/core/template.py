@@ -10,7 +10,7 @@ from typing import Any
 from jinja2 import Environment, TemplateError, meta
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 from .marks import PROBE, REPLY_START, protect
 from .messages import Media, Message
 from .replies import mark_replies

@@ -11,7 +11,7 @@ from typing import Any
 from PIL import Image
 
 from ...configs.base import TOKEN_TYPES
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 from ..media.kind import find_modality
 from ..media.sources import describe, is_base64
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from transformers import PreTrainedTokenizerBase
 
 from ...configs.base import MultimodalConfig
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 
 REMEDY = "Use the tokenizer files that came with the model."
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 
 _TRUTH = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 # On a message, these say whether it is learned, and can mean nothing else.

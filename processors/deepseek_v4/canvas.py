@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 from transformers import ImageProcessingMixin
 
 from ...configs.deepseek_v4 import GROUP, block_length
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 
 _GREY = (127, 127, 127)
 _SMALLEST_BLOCK = block_length(1, 1)

@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from ...configs.deepseek_v4 import IMAGE_MARKER, DeepseekV4VisionConfig, Slot, block_layout, block_length, lead_pads
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 from ..core.marks import SPAN
 from ..core.messages import Media, Message
 from ..core.processor import MultimodalProcessor

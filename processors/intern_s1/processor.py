@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 from transformers import BaseImageProcessor, InternVLVideoProcessor, PreTrainedTokenizerBase
 
-from ...configs.errors import InputError, require_integer
 from ...configs.intern_s1 import InternS1Config
+from ...utils.errors import InputError, require_integer
 from ..core.marks import SPAN
 from ..core.messages import Media
 from ..core.options import VIDEO_OPTIONS

@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 from transformers import BaseImageProcessor, BaseVideoProcessor, PreTrainedTokenizerBase
 
-from ...configs.errors import require_flag
 from ...configs.llava_onevision import Geometry, LlavaOnevisionConfig
+from ...utils.errors import require_flag
 from ..core.marks import SPAN
 from ..core.messages import Media
 from ..core.options import VIDEO_OPTIONS

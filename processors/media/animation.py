@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image, ImageSequence
 
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 from .container import CUT_OFF
 from .image import open_image, pillow_errors
 from .pixels import check_size, to_rgb

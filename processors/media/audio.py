@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...configs.errors import InputError, located, require_integer
+from ...utils.errors import InputError, located, require_integer
 from .audio_file import LengthCheck, Samples, decode_audio
 from .container import MissingStream
 from .sources import describe, open_source, to_array

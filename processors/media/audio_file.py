@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 from ..core.limits import enforce
 from .container import CUT_OFF, main_stream, open_stream, unit_of
 from .ogg import mend_ogg

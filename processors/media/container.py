@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, Literal
 
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 from ..core.limits import limits
 from .sources import SourceFile
 

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import quote
 from urllib.request import Request, urlopen
 
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 from ..core.limits import enforce, how_to_raise, limits
 
 BLOCK = 2**20

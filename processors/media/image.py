@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps
 
-from ...configs.errors import InputError, located
+from ...utils.errors import InputError, located
 from ..core.limits import enforce
 from .pixels import channels_last, check_size, find_white, from_array, to_rgb
 from .sources import SourceFile, describe, open_source

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ...configs.errors import located
+from ...utils.errors import located
 from .container import MissingStream, open_stream
 from .image import open_image, pillow_errors
 from .sources import describe, open_source

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageChops, ImageStat
 
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 from ..core.limits import enforce
 from .sources import to_array
 

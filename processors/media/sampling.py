@@ -7,7 +7,7 @@ from numbers import Real
 
 import numpy as np
 
-from ...configs.errors import InputError, require_integer
+from ...utils.errors import InputError, require_integer
 
 _SAME_INSTANT = 1e-3  # Seconds. Some containers round their timestamps to milliseconds.
 

@@ -14,7 +14,7 @@ from urllib.request import url2pathname
 import numpy as np
 import torch
 
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 from ..core.limits import enforce
 from .download import BLOCK, download
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 from .container import pixel_guard
 from .image import open_image, pillow_errors
 from .ogg import missing_from_ogg

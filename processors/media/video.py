@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...configs.errors import InputError, located
+from ...utils.errors import InputError, located
 from .animation import decode_webp, is_webp
 from .image import load_image
 from .pixels import channels_last, find_white, from_array, to_rgb

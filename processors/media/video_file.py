@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 from .container import CUT_OFF, open_stream
 from .sampling import Sampler
 from .sources import SourceFile

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ...configs.errors import InputError
+from ...utils.errors import InputError
 from ..core.limits import enforce, limits
 from .container import unit_of
 from .sampling import Timeline

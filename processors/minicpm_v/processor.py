@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 from transformers import PreTrainedTokenizerBase
 
-from ...configs.errors import InputError
-from ...configs.files import read_json
 from ...configs.minicpm_v import NO_TIME, PLACEHOLDER, MiniCPMOConfig, MiniCPMVConfig, Release, View, find_release
+from ...utils.checkpoint_files import read_json
+from ...utils.errors import InputError
 from ..core.marks import SPAN
 from ..core.messages import Media, Message
 from ..core.options import VIDEO_OPTIONS, item_options

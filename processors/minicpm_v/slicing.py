@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from transformers import ImageProcessingMixin
 
-from ...configs.errors import InputError, require_integer
+from ...utils.errors import InputError, require_integer
 
 SETTINGS = ("max_slice_nums", "scale_resolution", "patch_size", "slice_mode", "use_image_id", "norm_mean", "norm_std")
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ...configs.errors import InputError, require_integer
 from ...configs.minicpm_v import NO_TIME
+from ...utils.errors import InputError, require_integer
 from ..media.sampling import Timeline, spread
 from ..media.video import Video
 

@@ -15,8 +15,8 @@ from transformers import BaseImageProcessor, BaseVideoProcessor, BatchFeature, P
 from transformers.feature_extraction_sequence_utils import SequenceFeatureExtractor
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
-from ...configs.errors import InputError, located, require_integer
 from ...configs.qwen2_5_omni import Qwen2_5OmniConfig, audio_tokens
+from ...utils.errors import InputError, located, require_integer
 from ..core.marks import SPAN, any_of
 from ..core.messages import Media, Message
 from ..core.options import VIDEO_OPTIONS

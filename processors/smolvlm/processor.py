@@ -10,8 +10,8 @@ import transformers
 from PIL import Image
 from transformers import BaseImageProcessor, PreTrainedTokenizerBase
 
-from ...configs.errors import InputError, require_flag, require_integer
 from ...configs.smolvlm import Idefics3Config
+from ...utils.errors import InputError, require_flag, require_integer
 from ..core.marks import SPAN
 from ..core.messages import Media, Message
 from ..core.options import VIDEO_OPTIONS

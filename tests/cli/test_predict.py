@@ -9,7 +9,7 @@ import pytest
 import polyvlm
 from polyvlm.cli.main import main
 from polyvlm.inference.generation import Generation
-from polyvlm.loading.writing import locked
+from polyvlm.utils.atomic_files import locked
 
 from ..helpers import pil_image, read_lines
 

@@ -9,9 +9,9 @@ import torch
 
 from polyvlm import Chat
 from polyvlm.cli.main import main
-from polyvlm.configs.defaults import Quantization
 from polyvlm.loading.load import load_model
 from polyvlm.modeling.quantization.plan import memory
+from polyvlm.utils.defaults import Quantization
 
 from ..helpers import Checkpoint
 from ..modeling.quantization.common import quantized_layers

@@ -11,8 +11,8 @@ from polyvlm.cli.main import app, main
 from polyvlm.modeling.compiled.step import KernelSteps
 
 from ..helpers import read_lines
-from ..inference.server.common import client_of, command, serving, text
 from ..modeling.compiled.common import with_adapter
+from ..serving.common import client_of, command, serving, text
 
 COMMANDS = [one.name or one.callback.__name__ for one in app.registered_commands]
 SCRIPT = [str(Path(sys.executable).with_name("polyvlm"))]

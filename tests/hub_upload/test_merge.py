@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoProcessor, BitsAndBytesConfig
 
 from polyvlm import InputError, lora_config
-from polyvlm.configs.defaults import PARTS
+from polyvlm.utils.defaults import PARTS
 
 from ..helpers import assert_close, encode, image, read_json, tensors_in, user
 from ..modeling.test_adapters import write_official_adapter

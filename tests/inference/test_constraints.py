@@ -8,8 +8,8 @@ import torch
 
 import polyvlm
 from polyvlm import Chat, predict
-from polyvlm.configs.defaults import DEFAULT_MODEL
 from polyvlm.training.demo import load_digits
+from polyvlm.utils.defaults import DEFAULT_MODEL
 
 from ..helpers import image, user
 

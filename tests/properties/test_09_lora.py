@@ -6,7 +6,7 @@ from peft import PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from polyvlm import ChatCollator, InputError, lora_config
-from polyvlm.configs.defaults import PARTS
+from polyvlm.utils.defaults import PARTS
 
 from ..helpers import assert_close, without
 

@@ -5,7 +5,7 @@ from peft import get_peft_model
 from transformers import Trainer, TrainingArguments
 
 from polyvlm import ChatCollator, lora_config
-from polyvlm.configs.defaults import PARTS
+from polyvlm.utils.defaults import PARTS
 
 
 def tuned(tiny, tuning):

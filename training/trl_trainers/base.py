@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 import datasets
 from transformers import Trainer
 
-from ...configs.errors import InputError
 from ...loading.load import load_processor
 from ...modeling.core.adapters import unwrap
 from ...modeling.core.causal_lm import MultimodalForCausalLM
 from ...modeling.core.spans import Features
 from ...processors.core.processor import as_multimodal
+from ...utils.errors import InputError
 from ..feature_cache import FeatureCache, FrozenItem
 
 

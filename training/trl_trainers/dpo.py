@@ -6,12 +6,12 @@ from typing import Any
 import trl
 from transformers import BatchFeature
 
-from ...configs.errors import located
 from ...data.pairs import complete_pair, is_same_media
 from ...modeling.core.prompts import IGNORE
 from ...modeling.core.spans import encoder_outputs_of
 from ...processors.core.messages import Media, media_of, parse_messages
 from ...processors.core.sequences import TokenSequence
+from ...utils.errors import located
 from ..feature_cache import ItemCollator
 from .base import MediaTrainer
 

@@ -11,13 +11,13 @@ import trl
 from trl.trainer.utils import RepeatSampler
 
 from ...configs.base import MEDIA_KEYS
-from ...configs.errors import InputError, located
 from ...data.layouts import Example, options_of, question_of, read_example
 from ...modeling.core.spans import Features, encoder_outputs_of
 from ...processors.core.messages import parse_messages, sources_of
 from ...processors.core.processor import MultimodalProcessor
 from ...processors.core.sequences import TokenSequence, pad_sequences
 from ...processors.core.unread import refuse_unread_media
+from ...utils.errors import InputError, located
 from ..feature_cache import take_frozen
 from .base import MediaTrainer
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import trl
 
-from ...configs.errors import InputError
 from ...data.checks import Selection
 from ...data.dataset import Purpose
 from ...data.layouts import Example, question_of, references_of
@@ -16,6 +15,7 @@ from ...evaluation.metrics import METRICS, score_reply
 from ...loading.load import base_of
 from ...processors.core.processor import MultimodalProcessor
 from ...processors.core.sequences import TokenSequence
+from ...utils.errors import InputError
 from ..rewards import EXAMPLE, check_arguments, load_reward
 from ..settings import Settings
 from ..supervised import RunTrainer, Supervised, on_one_gpu

@@ -11,10 +11,10 @@ from typing import Any
 
 import uvicorn
 
-from ...configs.errors import InputError, printable
-from ...loading.load import base_of, load_config, load_model, load_processor
-from ...processors.core.limits import is_set, limits
-from ..run import trained_options
+from ..inference.run import trained_options
+from ..loading.load import base_of, load_config, load_model, load_processor
+from ..processors.core.limits import is_set, limits
+from ..utils.errors import InputError, printable
 from .api import create_api
 from .engine import Engine, Served
 from .guard import Guard, is_loopback

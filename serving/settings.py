@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...configs.defaults import BATCH_SIZE
+from ..utils.defaults import BATCH_SIZE
 
 BASE = "base"  # The name under which an adapter's base model is served.
 

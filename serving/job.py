@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from logging import getLogger
 
-from ...configs.errors import InputError
-from ...processors.core.sequences import TokenSequence
-from ...processors.core.text import TextEncoder
-from ..generation import FinishReason
+from ..inference.generation import FinishReason
+from ..processors.core.sequences import TokenSequence
+from ..processors.core.text import TextEncoder
+from ..utils.errors import InputError
 from .sampling import Sampler
 from .settings import Refusal
 

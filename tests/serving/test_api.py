@@ -20,10 +20,10 @@ from sklearn.datasets import load_sample_image
 import polyvlm
 from polyvlm import Chat
 from polyvlm.cli.main import main
-from polyvlm.configs.defaults import DEFAULT_MODEL
+from polyvlm.utils.defaults import DEFAULT_MODEL
 
-from ...helpers import count_calls, write_video
-from ..test_constraints import Pet
+from ..helpers import count_calls, write_video
+from ..inference.test_constraints import Pet
 from .common import about, ask, client_of, command, png, serving, text, wait_until
 
 SIX = {"do_sample": False, "max_new_tokens": 6}

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ..configs.errors import InputError, writing
-from ..configs.files import flush
+from .checkpoint_files import flush
+from .errors import InputError, writing
 
 RESUMES = "the same command then resumes"
 

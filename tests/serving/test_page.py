@@ -11,7 +11,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from ...helpers import read_json
+from ..helpers import read_json
 from .common import about, client_of, command, png, text, wait_until
 from .test_access import pictures
 

@@ -10,7 +10,7 @@ from accelerate import PartialState, utils
 from rich.console import Console
 from rich.progress import track
 
-from ..configs.errors import printable
+from .errors import printable
 
 Entry = TypeVar("Entry")
 

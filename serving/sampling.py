@@ -6,7 +6,7 @@ import torch
 from transformers import GenerationConfig, LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
 from transformers.generation.logits_process import RepetitionPenaltyLogitsProcessor
 
-from ..constraints import GrammarProcessor
+from ..inference.constraints import GrammarProcessor
 from .request import ChatRequest
 
 _GREEDY_BELOW = 1e-4  # A lower temperature could overflow.

@@ -12,14 +12,14 @@ from typing import Any
 
 from accelerate.utils.memory import clear_device_cache
 
-from ...configs.defaults import DEFAULT_MAX_NEW_TOKENS
-from ...configs.errors import InputError
-from ...modeling.core.causal_lm import MultimodalForCausalLM
-from ...processors.core.messages import Message
-from ...processors.core.processor import MultimodalProcessor
-from ..constraints import GrammarProcessor, grammar_of, without_thinking
-from ..generation import Generation
-from ..predict import batches_by_length, is_out_of_memory
+from ..inference.constraints import GrammarProcessor, grammar_of, without_thinking
+from ..inference.generation import Generation
+from ..inference.predict import batches_by_length, is_out_of_memory
+from ..modeling.core.causal_lm import MultimodalForCausalLM
+from ..processors.core.messages import Message
+from ..processors.core.processor import MultimodalProcessor
+from ..utils.defaults import DEFAULT_MAX_NEW_TOKENS
+from ..utils.errors import InputError
 from .batch import OPTIONS, generate_batch
 from .job import Job, as_refusal
 from .media import read_messages

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from ...processors.core.sequences import TokenSequence
-from ..generation import Generation
+from ..inference.generation import Generation
+from ..processors.core.sequences import TokenSequence
 from .job import Job
 
 # The samplers choose the tokens, and `generate` just takes those.

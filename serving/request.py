@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 
-from ...configs.errors import InputError
+from ..utils.errors import InputError
 from .settings import Refusal
 
 # These do not bear on the reply.

@@ -12,9 +12,9 @@ from typing import Any
 import gradio as gr
 from fastapi import FastAPI
 
-from ...configs.defaults import DEFAULT_MAX_NEW_TOKENS
-from ...configs.errors import InputError
-from ...processors.media.kind import find_modality
+from ..processors.media.kind import find_modality
+from ..utils.defaults import DEFAULT_MAX_NEW_TOKENS
+from ..utils.errors import InputError
 from .engine import Engine
 from .examples import write_examples
 from .job import as_refusal

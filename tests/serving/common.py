@@ -14,12 +14,12 @@ from contextlib import contextmanager
 import openai
 import uvicorn
 
-from polyvlm.inference.server.api import create_api
-from polyvlm.inference.server.guard import Guard
-from polyvlm.inference.server.run import load_engine
-from polyvlm.inference.server.settings import ServerSettings
+from polyvlm.serving.api import create_api
+from polyvlm.serving.guard import Guard
+from polyvlm.serving.run import load_engine
+from polyvlm.serving.settings import ServerSettings
 
-from ...helpers import pil_image
+from ..helpers import pil_image
 
 
 @contextmanager

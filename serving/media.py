@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable
 from typing import Any
 from urllib.request import BaseHandler, Request, build_opener, url2pathname
 
-from ...configs.errors import InputError, located
-from ...processors.core.messages import Message
-from ...processors.media.download import download
-from ...processors.media.sources import open_source
+from ..processors.core.messages import Message
+from ..processors.media.download import download
+from ..processors.media.sources import open_source
+from ..utils.errors import InputError, located
 from .request import AudioPart, ChatRequest, ImagePart, Part, TextPart
 from .settings import ServerSettings
 

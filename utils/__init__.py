@@ -1,0 +1,1 @@
+"""What every folder needs: errors, defaults, files and processes."""
