@@ -82,6 +82,12 @@ class Examples(Sequence[Example]):
         prompt: str | None = None,
         split: str | None = None,
         purpose: Purpose = "train",
+        *,
+        task: object = None,
+        encoding: str | None = None,
+        sheet: str | None = None,
+        answer_format: str | None = None,
+        pages: str | None = None,
     ) -> None:
         if prompt is not None and not prompt.strip():
             raise InputError("`--prompt` is empty. Give a question, or leave it out.")
@@ -120,6 +126,21 @@ class Examples(Sequence[Example]):
     def each(self, indices: Iterable[int]) -> Iterator[tuple[str, Example | InputError]]:
         """For each index the place, and the example or what is wrong with it."""
         return (_attempt(self.place(index), partial(self._read, index)) for index in indices)
+
+    def describe(self) -> str:
+        """The role of each column."""
+        roles = (f"{role}={name}" for columns in self._columns for role, names in columns.items() for name in names)
+        return f"{self.name}: {len(self):,} examples. Columns: {', '.join(roles) or 'the usual ones'}."
+
+    @property
+    def has_questions(self) -> bool:
+        """Whether a column of questions is read, so that a `prompt` goes before each of them."""
+        return any("prompt" in columns for columns in self._columns)
+
+    def class_of(self, index: int) -> str | None:
+        """The class of example `index`, if its reply is a class label."""
+        [column] = self._columns[self._locate(index)[0]].get("response", [None])
+        return str(self.record(index).get(column)) if column in ("label", "class", "category") else None
 
     def record(self, index: int) -> Any:
         """Example `index` as its source has it."""
@@ -168,7 +189,7 @@ class Examples(Sequence[Example]):
             )
 
 
-def each_example(data: Any) -> Iterator[tuple[str, Example | InputError]]:
+def each_example(data: Any, task: object = None) -> Iterator[tuple[str, Example | InputError]]:
     """Each example's place, and the example or what is wrong with it. An iterator is read as far as needed."""
     if isinstance(data, Examples):
         return data.each(range(len(data)))
