@@ -7,7 +7,6 @@ from transformers import PreTrainedConfig
 
 from ..utils.checkpoint_files import read_json
 from ..utils.errors import InputError
-from .trl_interface import trl_caller
 
 # The values of `mm_token_type_ids`. Text is 0.
 TOKEN_TYPES = {"image": 1, "video": 2, "audio": 3}
@@ -72,9 +71,6 @@ class MultimodalConfig(PreTrainedConfig):
         result = super().from_dict(deepcopy(config_dict) | overrides, **kwargs)
         config = result[0] if isinstance(result, tuple) else result
         config._as_read = deepcopy(config_dict)
-        if (frame := trl_caller(between=2)) and frame.f_code.co_name == "create_model_from_path":
-            # TRL asks `AutoConfig` only for the name of the class to load, and would take transformers' own.
-            config.architectures = ["AutoModelForCausalLM"]
         return result
 
     @classmethod

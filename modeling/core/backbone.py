@@ -11,7 +11,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling, Multimodal
 from transformers.utils import can_return_tuple
 
 from ...configs.base import TOKEN_TYPES, count_name
-from ...configs.trl_interface import LAYOUT_KEY, from_image_rows
+from ...utils.checkpoint_files import without_nones
 from ...utils.errors import InputError
 from ..layers.encoder import Encoder
 from ..layers.packing import AttentionMask, example_lengths, is_packed, is_padding_mask, packed_options, unpack
@@ -145,11 +145,9 @@ class MultimodalModel(MultimodalPreTrainedModel):
 
     def take_media(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Remove the media inputs from `kwargs` and return them."""
-        if (layouts := kwargs.pop(LAYOUT_KEY, None)) is not None:
-            kwargs |= from_image_rows(kwargs.pop("pixel_values"), layouts)
         taken = {name: kwargs.pop(name, None) for name in self.media_input_names()}
-        # TRL passes empty tensors for the sequences of a batch that have no image.
-        return {name: one for name, one in taken.items() if one is not None and 0 not in getattr(one, "shape", ())}
+        # A slice of a batch whose sequences have no media holds empty tensors.
+        return {name: value for name, value in without_nones(taken).items() if 0 not in getattr(value, "shape", ())}
 
     def require_modality(self, modality: str) -> None:
         if modality not in self.config.supported_modalities:

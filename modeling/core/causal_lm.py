@@ -12,7 +12,6 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss
 from transformers.utils import can_return_tuple
 
 from ...configs.base import MEDIA_KEYS
-from ...configs.trl_interface import trl_caller
 from ...utils.errors import InputError
 from ..layers.packing import AttentionMask, is_padding_mask
 from ..optimizations.auto_packing import pack_for_loss, should_pack
@@ -21,9 +20,9 @@ from ..optimizations.switches import is_on
 from .adapters import AdapterMixin, refuse_unmatched_adapter_keys
 from .backbone import MultimodalModel
 from .base import MultimodalPreTrainedModel, with_keywords
+from .fused_head import before_fused_head
 from .generation import MultimodalGenerationMixin
 from .prompts import IGNORE
-from .trl_trainers import before_fused_head, join_trainer
 
 # What `ChatCollator` reads from an example. Naming them in `forward` keeps `Trainer` from dropping them.
 EXAMPLE_COLUMNS = ("messages", "tools", "chat_template_kwargs", "system", "system_prompt", "history", *MEDIA_KEYS)
@@ -76,12 +75,6 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
         if self.compiled_steps and compile_config is None:
             return self.compiled_steps(self)
         return super().get_compiled_call(compile_config)
-
-    def add_model_tags(self, tags: list[str] | str) -> None:
-        """TRL's trainers end their set-up with this call, the only one from which a model can see their data."""
-        if frame := trl_caller():
-            join_trainer(self, frame.f_locals)
-        super().add_model_tags(tags)
 
     @property
     def get_image_features(self) -> Callable[..., Any]:
