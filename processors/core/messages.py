@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
@@ -11,8 +11,6 @@ from ...configs.base import MEDIA_KEYS, TOKEN_TYPES
 from ...utils.checkpoint_files import without_nones
 from ...utils.errors import InputError, located
 from .sequences import Item
-from .unread import refuse_unread_media
-from .weights import bad_mark
 
 
 class ChatMessage(TypedDict):
@@ -41,7 +39,12 @@ _FIELD_TYPES: dict[str, tuple[Any, str]] = {
     "tool_call_id": (str | int, "a string"),
     "reasoning_content": (str, "a string"),
 }
-_TEXT_FIELDS = {"role", "content", "name", "tools", "response_format", *_FIELD_TYPES}
+# Keys whose name says that they hold media. Beside other media, a key such as `image_id` only describes it.
+_MEDIA_NOUN = r"(image|img|picture|photo|video|audio|sound|document|pdf|file|attachment)s?[_ -]?"
+_MEDIA_KEY = re.compile(_MEDIA_NOUN + r"((path|file|url|data|base64)s?)?", re.IGNORECASE)
+_MEDIA_NAME_KEY = re.compile(_MEDIA_NOUN + r"(id|name|file_?name)s?", re.IGNORECASE)
+# The keys with which other tools keep a reply out of the loss. The dataset readers translate them to `weight`.
+LOSS_MARKS = ("loss", "loss_scale", "train", "label", "correct", "skip", "mask")
 _MEDIA_TAG = re.compile(f"<({'|'.join(TOKEN_TYPES)})>")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -68,13 +71,13 @@ def is_batch(conversation: object) -> bool:
 
 
 def parse_messages(messages: object, root: Path = Path()) -> list[Message]:
-    """Copies of `messages` whose content is a list of strings and `Media`. Relative paths would start at `root`."""
+    """Copies of `messages` whose content is a list of strings and `Media`."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError("a conversation must be a list of at least one message, each with `role` and `content`.")
     parsed = []
     for index, message in enumerate(messages):
         with located(f"message {index}"):
-            parsed.append(_parse_message(message, root))
+            parsed.append(_parse_message(message))
     return parsed
 
 
@@ -104,6 +107,22 @@ def warn_of_lost_media(messages: Sequence[Message]) -> None:
         )
 
 
+def find_loss_mark(fields: Mapping[str, object], keys: Iterable[str] = LOSS_MARKS) -> str | None:
+    """The first of `keys` whose value in `fields` asks for anything other than learning the reply in full."""
+    for key in (key for key in keys if fields.get(key) is not None):
+        flag = as_flag(fields[key])
+        if key in ("weight", "loss", "loss_scale", "train") and flag is not True:
+            return key
+        if flag is not None and (key == "mask" or flag == (key == "skip")):  # Tools disagree on what `mask` means.
+            return key
+    return None
+
+
+def as_flag(value: object) -> bool | None:
+    """True for 1 and "true", False for 0 and "false", and None for any other value."""
+    return {"1": True, "true": True, "0": False, "false": False}.get(str(value).strip().lower().removesuffix(".0"))
+
+
 def check_text(text: str) -> str:
     """`text`, if a tokenizer can take it."""
     if found := _SURROGATE.search(text):
@@ -114,7 +133,7 @@ def check_text(text: str) -> str:
     return text
 
 
-def _parse_message(message: object, root: Path) -> Message:
+def _parse_message(message: object) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
         raise InputError("it has no `role`. Write it as {'role': 'user', 'content': ...}.")
     fields = without_nones(message)
@@ -131,16 +150,25 @@ def _parse_message(message: object, root: Path) -> Message:
     parts = [_parse_part(part) for part in content]
     for key in reversed([key for key in MEDIA_KEYS if key in fields]):
         _add_listed(parts, key, fields.pop(key))
-    parsed = fields | {"role": check_text(fields["role"]), "content": parts}
 
-    unread = {key: value for key, value in fields.items() if key not in _TEXT_FIELDS}
+    unread = list(fields.items())
     for part in (part for part in content if isinstance(part, Mapping)):
-        if parsed["role"] == "assistant" and (mark := bad_mark(part)):
+        if fields["role"] == "assistant" and (mark := find_loss_mark(part, ("weight", *LOSS_MARKS))):
             raise InputError(f"a part's `{mark}` would be ignored. A reply is learned whole, or not with `weight` 0.")
-        if part["type"] not in TOKEN_TYPES:  # Of those, the processor checks every key.
-            unread |= {key: value for key, value in part.items() if key not in ("type", part["type"])}
-    refuse_unread_media(unread, sources_of([parsed]), root)
-    return parsed
+        if part["type"] not in TOKEN_TYPES:  # The processor checks every key of a media part.
+            unread += [(key, value) for key, value in part.items() if key != part["type"]]
+    _refuse_unread_media(unread, has_media=any(isinstance(part, Media) for part in parts))
+    return fields | {"role": check_text(fields["role"]), "content": parts}
+
+
+def _refuse_unread_media(fields: Iterable[tuple[object, object]], has_media: bool) -> None:
+    for key, value in fields:
+        is_blank = value is None or (isinstance(value, str | list | tuple) and not value)
+        if not is_blank and (_MEDIA_KEY.fullmatch(str(key)) or (_MEDIA_NAME_KEY.fullmatch(str(key)) and not has_media)):
+            raise InputError(
+                f"its `{key}` would be ignored. Write the media into `content`, or rename the key to `_{key}` if the "
+                "model is not meant to get it."
+            )
 
 
 def _add_listed(parts: list[str | Media], key: str, value: object) -> None:

@@ -7,9 +7,8 @@ from itertools import takewhile
 
 from ...utils.errors import InputError, located
 from .marks import PROBE, REPLY_END, REPLY_START
-from .messages import Message
+from .messages import Message, as_flag, find_loss_mark
 from .text import TextEncoder
-from .weights import is_learned
 
 _SPACE = re.compile(r"\s*")
 
@@ -17,6 +16,17 @@ _SPACE = re.compile(r"\s*")
 def common_length(first: Iterable[object], second: Iterable[object]) -> int:
     """How many elements at the start of both are equal."""
     return sum(takewhile(bool, map(operator.eq, first, second)))
+
+
+def is_learned(message: Message) -> bool:
+    """Whether `message` is a reply that gets labels, which it is unless its `weight` is 0."""
+    if message["role"] != "assistant":
+        return False
+    if (weight := as_flag(message.get("weight", 1))) is None:
+        raise InputError(f"its `weight` is {message['weight']!r}. Use 1 to learn the reply and 0 not to.")
+    if weight and (mark := find_loss_mark(message)):
+        raise InputError(f"its `{mark}` would be ignored. Use `weight` 1 to learn the reply and 0 not to.")
+    return weight
 
 
 def learned_replies(messages: Sequence[Message]) -> list[int]:

@@ -107,3 +107,22 @@ def test_every_nesting_of_videos(onevision):
     for videos in (frames, [frames], array, [array], [[array]], array[None], list(array)):
         made = onevision.processor(text="<video>", videos=videos, return_tensors="pt")
         torch.testing.assert_close(dict(made), dict(expected))
+
+
+@pytest.mark.parametrize("key", ["photo", "Image_Path", "attachments", "image_id"])
+def test_a_key_whose_name_says_media_is_refused(onevision, key):
+    question = {"role": "user", "content": "A"}
+    with pytest.raises(InputError, match=f"`{key}` would be ignored"):
+        onevision.inputs([question | {key: "a"}])
+    for harmless in ({key: []}, {f"_{key}": "a.png"}, {"title": "How do I open report.png"}):
+        assert onevision.inputs([question | harmless]).input_ids.equal(onevision.inputs([question]).input_ids)
+
+
+@pytest.mark.parametrize("mark", [{"loss": False}, {"train": "False"}, {"loss_scale": 0.5}, {"skip": 1}], ids=str)
+def test_another_tools_loss_mark_is_refused_where_labels_are_made(onevision, mark):
+    encode = onevision.processor.encode_conversation
+    with pytest.raises(InputError, match=f"message 1: its `{next(iter(mark))}` would be ignored"):
+        encode([user("A"), reply("B", **mark)], for_training=True)
+    assert encode([user("A"), reply("B", **mark)]).ids == encode([user("A"), reply("B")]).ids
+    assert not any(encode([user("A"), reply("B", weight=0, **mark)], for_training=True).in_reply)
+    assert any(encode([user("A"), reply("B", loss=True, label="cat")], for_training=True).in_reply)
