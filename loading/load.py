@@ -12,11 +12,13 @@ from ..configs.base import MultimodalConfig
 from ..modeling.compiled.choice import compile_decoding
 from ..modeling.core.causal_lm import MultimodalForCausalLM
 from ..processors.core.processor import MultimodalProcessor
+from ..processors.core.task import Task
 from ..utils.checkpoint_files import read_json
-from ..utils.defaults import Precision, Quantization
-from ..utils.errors import InputError, require_flag
+from ..utils.defaults import NO_TASK, Precision, Quantization
+from ..utils.errors import InputError, located, require_flag
 from .devices import default_dtype
 from .registry import CONFIGS, FAMILIES
+from .tasks import with_stored_task, with_task_of
 
 DeviceMap = str | int | torch.device | Mapping[str, str | int | torch.device] | None
 
@@ -29,6 +31,7 @@ def load(
     device_map: DeviceMap = "auto",
     modalities: Sequence[str] | None = None,
     compile: bool = False,
+    task: str | os.PathLike[str] | None = None,
 ) -> tuple[MultimodalForCausalLM, MultimodalProcessor]:
     """Load a model of any family with its processor.
 
@@ -42,9 +45,10 @@ def load(
         modalities: The media to load encoders for, such as `["image"]`, or `[]` for text only. The default is all.
         compile: Decode with code that is compiled for this machine, and kept for later runs. Without a C++ compiler
             it says so, and the model decodes as usual.
+        task: A run or an export whose task replaces the model's own, or "none" to drop that.
 
     Returns:
-        The model, in evaluation mode, and the processor.
+        The model, in evaluation mode, and the processor, which holds the task of a tuned model.
 
     Example:
         >>> model, processor = polyvlm.load("HuggingFaceTB/SmolVLM-256M-Instruct")
@@ -53,11 +57,11 @@ def load(
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"`source` is a {type(source).__name__}. Pass a hub id or the path of a folder.")
     name = os.path.expanduser(source)
-    processor = load_processor(name)
+    processor = load_processor(name, task)
     return load_model(name, dtype, quantize, device_map, modalities, compile), processor
 
 
-def load_processor(name: str) -> MultimodalProcessor:
+def load_processor(name: str, task: str | os.PathLike[str] | None = None) -> MultimodalProcessor:
     """The first half of `load`, which also shows cheaply that `name` is a model of ours."""
     config = load_config(name)
     [family] = [family for family in FAMILIES if family.model.config_class is type(config)]
@@ -66,7 +70,12 @@ def load_processor(name: str) -> MultimodalProcessor:
     processor = family.load_processor(files)
     if files != name and read_json(name, "tokenizer_config.json", {}):  # It may have tokens that the base's lacks.
         processor.tokenizer = type(processor.tokenizer).from_pretrained(name)
-    return processor
+    if task is None:
+        return with_stored_task(processor, name, config)
+    if task == NO_TASK:
+        return processor.with_task(Task())
+    with located(f"the task {os.fspath(task)!r}"):
+        return with_task_of(processor, load_processor(os.path.expanduser(task)))
 
 
 def load_model(

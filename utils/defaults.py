@@ -3,6 +3,7 @@
 from enum import StrEnum
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+NO_TASK = "none"  # The value of `--task` that drops a model's own.
 DEFAULT_MAX_NEW_TOKENS = 1024
 BATCH_SIZE, TRAINING_BATCH_SIZE = 16, 2
 METRIC_NAMES = ("exact", "choice", "anls", "wer", "cer", "json_fields")

@@ -6,10 +6,13 @@ from typing import Any
 
 from transformers import BatchFeature, PreTrainedTokenizerBase
 
+from ...utils.checkpoint_files import without_nones
 from ...utils.errors import InputError, require_integer
 from .sequences import TokenSequence, pad_sequences
 
 VIDEO_OPTIONS = ("num_frames", "fps", "do_sample_frames")
+AUDIO_FLAGS = ("use_audio_in_video", "load_audio_from_video")  # Qwen's name, and transformers'.
+THINKING_OPTIONS = ("enable_thinking", "thinking_mode", "thinking")
 OPTION_GROUPS = ("common_kwargs", "text_kwargs", "images_kwargs", "videos_kwargs", "audio_kwargs")
 
 
@@ -80,19 +83,27 @@ def check_names(options: Mapping[str, Any], known: Collection[str]) -> None:
         raise InputError(f"the option `{unknown[0]}` is unknown here. The options are: {', '.join(known) or 'none'}.")
 
 
-def item_options(call: Mapping[str, Any], part: Mapping[str, Any]) -> dict[str, Any]:
-    """The options of a call, overridden by those of one message part."""
-    replaced = VIDEO_OPTIONS if part.keys() & set(VIDEO_OPTIONS) else ()
-    return {name: value for name, value in call.items() if name not in replaced} | dict(part)
+def merge_options(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`defaults` with `overrides`. One that decides the frames, the audio or thinking replaces its alternatives too."""
+    defaults, overrides = flatten_options(defaults), flatten_options(overrides)
+    alternatives = (VIDEO_OPTIONS, AUDIO_FLAGS, THINKING_OPTIONS)
+    replaced = {name for names in alternatives if overrides.keys() & set(names) for name in names}
+    return {name: value for name, value in defaults.items() if name not in replaced} | overrides
+
+
+def flatten_options(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that are set in `kwargs`, which may be nested in groups as in transformers."""
+    options = without_nones(kwargs)
+    for group in ("processor_kwargs", *OPTION_GROUPS):
+        if not isinstance(nested := options.pop(group, {}), Mapping):
+            raise InputError(f"`{group}` is a {type(nested).__name__}. Pass a dict of options.")
+        options |= without_nones(nested)
+    return options
 
 
 def split_options(kwargs: Mapping[str, Any], media_names: Collection[str]) -> tuple[TextOptions, dict[str, Any]]:
-    """The text options and the media options among `kwargs`, which may be nested as in transformers."""
-    options = {name: value for name, value in kwargs.items() if name not in OPTION_GROUPS and value is not None}
-    for group in OPTION_GROUPS:
-        if not isinstance(kwargs.get(group) or {}, Mapping):
-            raise InputError(f"`{group}` is a {type(kwargs[group]).__name__}. Pass a dict of options.")
-        options |= {name: value for name, value in (kwargs.get(group) or {}).items() if value is not None}
+    """The text options and the media options among `kwargs`."""
+    options = flatten_options(kwargs)
     check_names(options, (*TEXT_OPTIONS, *media_names))
     text = TextOptions(**{name: options.pop(name) for name in TEXT_OPTIONS if name in options})
     return text, options

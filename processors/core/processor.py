@@ -1,16 +1,18 @@
 """The base processor: from messages or prompts with media to model inputs, for every family."""
 
+import copy
 import inspect
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from os import PathLike
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from transformers import BatchFeature, ProcessorMixin
 
 from ...configs.base import MultimodalConfig
-from ...configs.trl_interface import SAMPLING_TRAINERS, as_image_rows, trl_caller
 from ...utils.checkpoint_files import read_json, without_nones
 from ...utils.errors import InputError, located
 from ..media.image import load_image
@@ -19,9 +21,10 @@ from ..media.video import holds_frames, read_video
 from .budget import Budget
 from .marks import protect
 from .messages import Media, Message, check_text, is_batch, media_of, parse_messages, texts_of, warn_of_lost_media
-from .options import OPTION_GROUPS, TEXT_OPTIONS, VIDEO_OPTIONS, TextOptions, check_names, item_options, split_options
+from .options import TEXT_OPTIONS, VIDEO_OPTIONS, TextOptions, check_names, merge_options, split_options
 from .pairing import distribute, locate
 from .sequences import Item, Span, TokenSequence
+from .task import Task
 from .template import Template, choose_template
 from .text import TextEncoder
 from .vocabulary import REMEDY, check_vocabulary
@@ -31,6 +34,8 @@ MAX_FRAMES = 32
 
 class MultimodalProcessor(ProcessorMixin):
     """Loads media, renders and expands prompts, finds replies and pads."""
+
+    task: Task = Task()
 
     # What a family supplies.
 
@@ -67,7 +72,7 @@ class MultimodalProcessor(ProcessorMixin):
         """One prompt's texts and prepared media, in order. This is for a family whose items bear on each other."""
 
         def prepared(media: Media) -> Item:
-            merged = item_options(options, media.options)
+            merged = merge_options(options, media.options)
             return media.remembered(merged, partial(self.prepare, media, merged))
 
         return [part if isinstance(part, str) else prepared(part) for part in parts]
@@ -90,9 +95,12 @@ class MultimodalProcessor(ProcessorMixin):
         """The constructor's arguments that follow from the model's config."""
         return {}
 
-    def with_defaults(self, options: Mapping[str, Any]) -> Self:
-        """A processor that takes the media `options` for its own, as far as its saved files can hold them."""
-        return self
+    def with_task(self, task: Task) -> Self:
+        """A copy that has `task` in the place of its own. It shares the tokenizer."""
+        changed = copy.copy(self)
+        changed.task = replace(task, processor_kwargs=merge_options({}, task.processor_kwargs), checkpoint_options={})
+        changed.sort_arguments()  # An unknown option is then one error, and not one in every example.
+        return changed
 
     def template_content(self, parts: list[str | Media]) -> Any:
         """A message's content in the form that the chat template takes."""
@@ -156,7 +164,13 @@ class MultimodalProcessor(ProcessorMixin):
             except AttributeError as error:
                 raise InputError(f"the tokenizer names no placeholder token ({error}). {REMEDY}") from error
             check_vocabulary(processor.tokenizer, tokens, cls.read_config(pretrained_model_name_or_path, kwargs))
+        processor.task = Task.from_pretrained(pretrained_model_name_or_path, kwargs)
         return processor
+
+    def to_json_file(self, json_file_path: str | PathLike[str]) -> None:
+        """`save_pretrained` calls this before it uploads, so the task goes along."""
+        super().to_json_file(json_file_path)
+        self.task.save_pretrained(Path(json_file_path).parent)
 
     @classmethod
     def read_config(cls, checkpoint: str | PathLike[str], kwargs: dict[str, Any]) -> MultimodalConfig | None:
@@ -182,7 +196,9 @@ class MultimodalProcessor(ProcessorMixin):
         prompts = [text] if isinstance(text, str) else text
         if not isinstance(prompts, list | tuple) or not prompts or not all(isinstance(p, str) for p in prompts):
             raise InputError("`text` must be a prompt or a list of prompts. For messages, use `apply_chat_template`.")
-        text_options, options = split_options(kwargs, self.option_names())
+        names = (*TEXT_OPTIONS, *self.option_names())
+        defaults = {name: value for name, value in self.task.processor_kwargs.items() if name in names}
+        text_options, options = split_options(merge_options(defaults, kwargs), self.option_names())
         media = self.distribute_media(prompts, {"image": images, "video": videos, "audio": audio}, options)
         sequences, encoder = [], self.text_encoder()
         for index, sequence_options in enumerate(self.options_per_sequence(options, len(prompts))):
@@ -192,10 +208,7 @@ class MultimodalProcessor(ProcessorMixin):
                 self._check_length([prompts[index]], text_options)
                 prompt = protect(prompts[index])
                 sequences.append(self.encode_prompt(prompt, media[index], sequence_options, text_options, encoder))
-        batch = text_options.batch(sequences, self.tokenizer)
-        if (frame := trl_caller(between=1)) and frame.f_globals["__name__"] in SAMPLING_TRAINERS:
-            return _for_sampling_trainer(batch, [item for sequence in sequences for item in sequence.items])
-        return batch
+        return text_options.batch(sequences, self.tokenizer)
 
     def apply_chat_template(  # type: ignore[override]
         self,
@@ -223,7 +236,7 @@ class MultimodalProcessor(ProcessorMixin):
         text = self.text_encoder(template.source)
         for index, sequence_options in enumerate(self.options_per_sequence(options, len(conversations))):
             with _located_in_batch(index, len(conversations)):
-                messages = self.parse(conversations[index])
+                messages = self.task.complete(self.parse(conversations[index]))
                 if tokenize:
                     if not kwargs.get("continue_final_message"):
                         warn_of_lost_media(messages)
@@ -231,6 +244,7 @@ class MultimodalProcessor(ProcessorMixin):
                     prompt = template.render_marked(messages, text, sanitize, with_replies)
                     results.append(self.encode_prompt(prompt, media_of(messages), sequence_options, text_options, text))
                 else:
+                    template.check_roles(messages)
                     results.append(self.show_prompt(messages, template))
         if not tokenize:
             return results if is_batch(conversation) else results[0]
@@ -242,9 +256,14 @@ class MultimodalProcessor(ProcessorMixin):
     def encode_conversation(
         self, conversation: object, for_training: bool = False, match_inference: bool = False, **kwargs: Any
     ) -> TokenSequence:
-        """One conversation as a sequence, for `Chat` and `ChatCollator`. `kwargs` are `apply_chat_template`'s."""
+        """One conversation as a sequence, for inference and training. `kwargs` are `apply_chat_template`'s.
+
+        Unlike there, a model that hears gets a video's audio unless an option says otherwise.
+        """
         template, text_options, options = self.sort_arguments(**kwargs)
-        messages, text = self.parse(conversation), self.text_encoder(template.source)
+        if "audio" in self.markers:
+            options = merge_options({"use_audio_in_video": True}, options)
+        messages, text = self.task.complete(self.parse(conversation)), self.text_encoder(template.source)
         self._check_length(texts_of(messages), text_options)
         prompt = template.render_marked(messages, text, sanitize=True, with_replies=for_training)
         if match_inference:
@@ -262,14 +281,16 @@ class MultimodalProcessor(ProcessorMixin):
     def option_names(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for names in self.media_options.values() for name in names))
 
-    def sort_arguments(
-        self, chat_template: str | None = None, processor_kwargs: Mapping[str, Any] | None = None, **kwargs: Any
-    ) -> tuple[Template, TextOptions, dict[str, Any]]:
-        """The template with its variables, the text options and the media options."""
-        names = (*TEXT_OPTIONS, *OPTION_GROUPS, *self.option_names())
-        variables = without_nones({**kwargs, **(processor_kwargs or {})})
-        options = {name: variables.pop(name) for name in names if name in variables}
-        source = choose_template(self.chat_template or self.tokenizer.chat_template, chat_template)
+    def takes(self, name: str) -> bool:
+        """Whether `name` is an option of this processor or a variable of its chat template."""
+        return name in (*TEXT_OPTIONS, *self.option_names()) or self.sort_arguments()[0].reads(name)
+
+    def sort_arguments(self, **kwargs: Any) -> tuple[Template, TextOptions, dict[str, Any]]:
+        """The template with its variables, the text options and the media options. The task gives their defaults."""
+        variables = merge_options(self.task.processor_kwargs, kwargs)
+        options = {name: variables.pop(name) for name in (*TEXT_OPTIONS, *self.option_names()) if name in variables}
+        stored = self.chat_template or self.tokenizer.chat_template
+        source = choose_template(stored, variables.pop("chat_template", None))
         defaults = self.tokenizer.special_tokens_map | self.template_defaults()
         template = Template(source, self.template_content, defaults, variables)
         template.check()
@@ -307,7 +328,7 @@ class MultimodalProcessor(ProcessorMixin):
                     raise InputError(f"it has no source. Give it a `path`, a `url` or the `{item.modality}` itself.")
                 check_names(item.options, self.media_options[item.modality])
         for number, item in enumerate(media, 1):
-            merged = item_options(options, item.options)
+            merged = merge_options(options, item.options)
             with located(f"item {number} of {len(media)}") if len(media) > 1 else nullcontext():
                 if item.loaded is None:
                     item.loaded = self.load_media(item, merged)
@@ -320,13 +341,6 @@ class MultimodalProcessor(ProcessorMixin):
         return sequence
 
 
-def _for_sampling_trainer(batch: BatchFeature, images: Sequence[Item]) -> BatchFeature:
-    """`batch` under keys that TRL's `GRPOTrainer` passes on. It knows how to cut pixels by `image_grid_thw`."""
-    kept = ("input_ids", "attention_mask", "mm_token_type_ids", "pixel_values", "image_grid_thw")
-    rows = as_image_rows([item.tensors for item in images]) if images and "image_grid_thw" not in batch else {}
-    return BatchFeature({name: batch[name] for name in kept if name in batch} | rows)
-
-
 def _located_in_batch(index: int, sequences: int) -> AbstractContextManager[None]:
     return located(f"sequence {index}") if sequences > 1 else nullcontext()
 
@@ -336,7 +350,10 @@ def as_multimodal(processor: ProcessorMixin) -> MultimodalProcessor:
     for family in MultimodalProcessor.__subclasses__():
         if type(processor) is family.stock_class:
             names = list(inspect.signature(family.__init__).parameters)[1:]
-            return family(**{name: getattr(processor, name) for name in names})
+            converted = family(**{name: getattr(processor, name) for name in names})
+            if checkpoint := processor.tokenizer.name_or_path:
+                converted.task = Task.from_pretrained(checkpoint)
+            return converted
     if not isinstance(processor, MultimodalProcessor):
         raise InputError(
             f"a {type(processor).__name__} is not one of polyvlm's processors. Get one from `polyvlm.load`, or import "

@@ -36,10 +36,13 @@ class Template:
         for name, value in self.variables.items():
             if name == "load_audio_from_video" and value:  # `transformers serve` asks every model for it.
                 warnings.warn("This model does not hear, so it gets no video's audio.", stacklevel=2)
-            elif (value or name not in _FEATURES) and name not in (*_RENDER_ARGUMENTS, *_variables_of(self.source)):
+            elif (value or name not in _FEATURES) and not self.reads(name):
                 raise InputError(f"`{name}` is neither an option of this processor nor used by its chat template.")
         if self.variables.get("add_generation_prompt") and self.variables.get("continue_final_message"):
             raise InputError("`add_generation_prompt` does not go with `continue_final_message`. Pick one.")
+
+    def reads(self, name: str) -> bool:
+        return name in _RENDER_ARGUMENTS or name in _variables_of(self.source)
 
     def render(self, messages: Sequence[Message]) -> str:
         if "tool_calls" not in self.source and any(message.get("tool_calls") for message in messages):
@@ -52,12 +55,21 @@ class Template:
             raise InputError(f"the chat template refuses these messages: {error}. Correct them.") from error
 
     def check_roles(self, messages: Sequence[Message]) -> None:
-        """Refuse a role whose messages the template leaves out, as some do with one that they do not know."""
-        for role, index in {message["role"]: index for index, message in enumerate(messages)}.items():
-            if role in _USUAL_ROLES or f"'{role}'" in self.source or f'"{role}"' in self.source:
+        """Refuse messages that the template leaves out, as some do with an unknown role or a second system prompt."""
+        for role in dict.fromkeys(message["role"] for message in messages):
+            is_known = role in _USUAL_ROLES or f"'{role}'" in self.source or f'"{role}"' in self.source
+            if is_known and role != "system":
                 continue
-            probed = [*messages[:index], messages[index] | {"content": [PROBE]}, *messages[index + 1 :]]
-            if PROBE not in self.render(probed):
+            indices = [index for index, message in enumerate(messages) if message["role"] == role]
+            probed = [message | {"content": [PROBE]} if message["role"] == role else message for message in messages]
+            plain = replace(self, variables={**self.variables, "continue_final_message": False})
+            if plain.render(probed).count(PROBE) < len(indices):
+                index = indices[-1]
+                if role == "system":
+                    raise InputError(
+                        f"message {index}: the chat template drops a system message in this place. Write all "
+                        "instructions into one, at the start of the conversation."
+                    )
                 usual = ", ".join(_USUAL_ROLES)
                 raise InputError(f"message {index}: the chat template drops the role {role!r}. Use {usual}.")
 

@@ -15,7 +15,7 @@ from ...utils.checkpoint_files import read_json
 from ...utils.errors import InputError
 from ..core.marks import SPAN
 from ..core.messages import Media, Message
-from ..core.options import VIDEO_OPTIONS, item_options
+from ..core.options import VIDEO_OPTIONS, merge_options
 from ..core.processor import MultimodalProcessor
 from ..core.sequences import Item, Span
 from ..core.template import Template
@@ -179,7 +179,7 @@ class MiniCPMVProcessor(MultimodalProcessor):
         return groups
 
     def _times(self, media: Media, options: dict[str, Any]) -> list[list[int]]:
-        options = item_options(options, media.options)
+        options = merge_options(options, media.options)
         if "temporal_ids" in options:
             return check_temporal_ids(options["temporal_ids"], len(_frames(media)))
         if media.modality == "video" and self._release.groups_frames:
@@ -211,7 +211,7 @@ class MiniCPMVProcessor(MultimodalProcessor):
             if isinstance(part, str):
                 expanded.append(part)
             elif item_groups := next(groups):
-                merged = item_options(options, part.options)
+                merged = merge_options(options, part.options)
                 settings = merged, [(group.number, group.times) for group in item_groups]
                 expanded.append(part.remembered(settings, partial(self._item, part.modality, item_groups, merged)))
             else:  # It joined an earlier group, and its marker goes together with the line break before it.

@@ -19,7 +19,7 @@ from ...configs.qwen2_5_omni import Qwen2_5OmniConfig, audio_tokens
 from ...utils.errors import InputError, located, require_integer
 from ..core.marks import SPAN, any_of
 from ..core.messages import Media, Message
-from ..core.options import VIDEO_OPTIONS
+from ..core.options import AUDIO_FLAGS, VIDEO_OPTIONS
 from ..core.processor import MultimodalProcessor
 from ..core.sequences import Item, Span
 from ..media.audio import holds_samples, read_audio, read_track
@@ -35,7 +35,6 @@ FRAME_PIXELS = (128 * 28 * 28, 768 * 28 * 28)  # The checkpoints' files hold the
 _MAX_ASPECT = 200  # transformers' preprocessors refuse a thinner strip.
 _LONGEST_STRIP = 50_000  # Widened, a longer one would have more pixels than any image keeps.
 _PIXEL_OPTIONS = ("min_pixels", "max_pixels")
-_AUDIO_FLAGS = ("use_audio_in_video", "load_audio_from_video")  # The authors' name, and transformers'.
 
 
 class Clip(NamedTuple):
@@ -51,7 +50,7 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
     config_class = Qwen2_5OmniConfig
     media_options = {
         "image": _PIXEL_OPTIONS,
-        "video": (*_PIXEL_OPTIONS, *VIDEO_OPTIONS, *_AUDIO_FLAGS, "audio_track", "sampling_rate"),
+        "video": (*_PIXEL_OPTIONS, *VIDEO_OPTIONS, *AUDIO_FLAGS, "audio_track", "sampling_rate"),
         "audio": ("sampling_rate",),
     }
     detail_options = _PIXEL_OPTIONS
@@ -104,7 +103,7 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
                 [prompt.replace(video, audio) for prompt in prompts], {"audio": inputs["audio"]}, options
             )
             places = [any_of((video, audio)).findall(prompt) for prompt in prompts]
-            if any(map(options.get, _AUDIO_FLAGS)) and list(map(len, clips)) == list(map(len, places)):
+            if any(map(options.get, AUDIO_FLAGS)) and list(map(len, clips)) == list(map(len, places)):
                 media = distribute(prompts, inputs | {"audio": None}, options)
                 for items, markers, sounds in zip(media, places, clips, strict=True):
                     tracks = [sound for marker, sound in zip(markers, sounds, strict=True) if marker == video]
@@ -141,7 +140,7 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
         else:
             video = super().load_media(media, options)
 
-        audio, heard = None, next((options[name] for name in _AUDIO_FLAGS if name in options), None)
+        audio, heard = None, next((options[name] for name in AUDIO_FLAGS if name in options), None)
         if heard and "audio_track" in options:
             audio = self._load_audio(options["audio_track"], options)
         elif heard and not holds_frames(media.source):

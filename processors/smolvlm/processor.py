@@ -1,8 +1,8 @@
 """SmolVLM's processor. The pixels come from transformers' image processor."""
 
-import copy
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -14,9 +14,10 @@ from ...configs.smolvlm import Idefics3Config
 from ...utils.errors import InputError, require_flag, require_integer
 from ..core.marks import SPAN
 from ..core.messages import Media, Message
-from ..core.options import VIDEO_OPTIONS
+from ..core.options import VIDEO_OPTIONS, flatten_options
 from ..core.processor import MultimodalProcessor
 from ..core.sequences import Item, Span
+from ..core.task import Task
 from ..core.template import Template
 
 _IMAGE, _VIDEO, _EDGE = "<image>", "<video>", "<fake_token_around_image>"
@@ -69,9 +70,13 @@ class Idefics3Processor(MultimodalProcessor):
     def option_names(self) -> tuple[str, ...]:
         return *super().option_names(), "max_image_size"  # For a whole call only, since its tiles form one tensor.
 
-    def with_defaults(self, options: Mapping[str, Any]) -> Self:
-        changed = copy.deepcopy(self)
-        changed.image_seq_len = self._tokens_per_tile(tiling := self._tiling(options))
+    def with_task(self, task: Task) -> Self:
+        """`AutoProcessor` gives transformers' class, which knows no task, so the tiling also goes into the settings."""
+        original = self._tiling(self.task.checkpoint_options)
+        tiling = self._tiling(original | flatten_options(task.processor_kwargs))
+        changed = super().with_task(task)
+        changed.task = replace(changed.task, checkpoint_options={} if tiling == original else original)
+        changed.image_seq_len = self._tokens_per_tile(tiling)
         changed.image_processor = type(self.image_processor).from_dict(self.image_processor.to_dict() | tiling)
         return changed
 
