@@ -57,7 +57,7 @@ def common_tests(pytestconfig):
         if not (folder / "__init__.py").exists():
             download(folder)
     source = "".join((folder / name).read_text(encoding="utf-8") for name in FILES)
-    for mark in set(re.findall(r"mark\.(\w+_test)\b", source)):
+    for mark in set(re.findall(r"mark\.(\w+_tests?)\b", source)):
         pytestconfig.addinivalue_line("markers", f"{mark}: a mark of transformers' own tests")
     add_module(PACKAGE, __path__=[str(folder)])
     for name, attributes in STUBS.items():
