@@ -53,6 +53,7 @@ class Limits:
     decoded_bytes = Limit(4 * 2**30, "bytes once decoded")
     video_seconds = Limit(24 * 3600, "seconds")
     audio_seconds = Limit(4 * 3600, "seconds")
+    document_pages = Limit(100, "pages")
     download_timeout = Limit(60, "seconds")
     media_per_prompt = Limit(2048, "images, videos and audio clips")
     prompt_tokens = Limit(2**18, "tokens")

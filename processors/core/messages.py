@@ -26,12 +26,17 @@ class ChatMessage(TypedDict):
 
 Message = dict[str, Any]  # A parsed one, whose `content` is a list of strings and `Media`.
 
+PART_TYPES = (*TOKEN_TYPES, "document")  # The processor turns a document into an image for each page.
+# The keys under which a message lists media beside its content, with the type of part for each.
+LISTED_KEYS = MEDIA_KEYS | {"document": "document", "documents": "document"}
+
 # OpenAI's kinds of part, and the two that servers have added: the modality, and the key of the source.
 _NESTED_PARTS = {
     "image_url": ("image", "url"),
     "video_url": ("video", "url"),
     "audio_url": ("audio", "url"),
     "input_audio": ("audio", "data"),
+    "file": ("document", "file_data"),
 }
 # The other fields of a message that code or templates rely on.
 _FIELD_TYPES: dict[str, tuple[Any, str]] = {
@@ -51,7 +56,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 @dataclass(eq=False)
 class Media:
-    """An image, video or audio clip of a prompt. `loaded` keeps what was read, so that `source` is read once."""
+    """An image, video, audio clip or document. `loaded` keeps what was read, so that `source` is read once."""
 
     modality: str
     source: Any
@@ -148,14 +153,14 @@ def _parse_message(message: object) -> Message:
     if not isinstance(content, list | tuple):
         raise InputError(f"its `content` is a {type(content).__name__}. Give a string or a list of parts.")
     parts = [_parse_part(part) for part in content]
-    for key in reversed([key for key in MEDIA_KEYS if key in fields]):
+    for key in reversed([key for key in LISTED_KEYS if key in fields]):
         _add_listed(parts, key, fields.pop(key))
 
     unread = list(fields.items())
     for part in (part for part in content if isinstance(part, Mapping)):
         if fields["role"] == "assistant" and (mark := find_loss_mark(part, ("weight", *LOSS_MARKS))):
             raise InputError(f"a part's `{mark}` would be ignored. A reply is learned whole, or not with `weight` 0.")
-        if part["type"] not in TOKEN_TYPES:  # The processor checks every key of a media part.
+        if part["type"] not in PART_TYPES:  # The processor checks every key of a media part.
             unread += [(key, value) for key, value in part.items() if key != part["type"]]
     _refuse_unread_media(unread, has_media=any(isinstance(part, Media) for part in parts))
     return fields | {"role": check_text(fields["role"]), "content": parts}
@@ -176,10 +181,10 @@ def _add_listed(parts: list[str | Media], key: str, value: object) -> None:
     sources = (
         list(value) if isinstance(value, list | tuple) else [] if isinstance(value, str) and not value else [value]
     )
-    places = [part for part in parts if isinstance(part, Media) and part.modality == MEDIA_KEYS[key]]
+    places = [part for part in parts if isinstance(part, Media) and part.modality == LISTED_KEYS[key]]
     empty = [place for place in places if place.source is None]
     if not places:
-        parts[:0] = [Media(MEDIA_KEYS[key], source) for source in sources]
+        parts[:0] = [Media(LISTED_KEYS[key], source) for source in sources]
     elif len(empty) == len(sources):
         for place, source in zip(empty, sources, strict=True):
             place.source = source
@@ -197,16 +202,25 @@ def _parse_part(part: object) -> str | Media:
         raise InputError(f"a part is a {type(part).__name__}. Write it as {{'type': 'image', 'image': ...}}.")
     fields = without_nones(part)
     kind = fields.pop("type", None)
-    if not isinstance(kind, str) or kind not in ("text", *_NESTED_PARTS, *TOKEN_TYPES):
-        raise InputError(f"a part has the type {kind!r}. Use one of: text, {', '.join(TOKEN_TYPES)}.")
+    if not isinstance(kind, str) or kind not in ("text", *_NESTED_PARTS, *PART_TYPES):
+        raise InputError(f"a part has the type {kind!r}. Use one of: text, {', '.join(PART_TYPES)}.")
     if kind == "text":
         if not isinstance(fields.get("text"), str):
             raise InputError("a text part has no string under `text`. Write it as {'type': 'text', 'text': ...}.")
         return check_text(fields["text"])
     if kind in _NESTED_PARTS:
-        (modality, key), source = _NESTED_PARTS[kind], fields.get(kind)
-        return Media(modality, source.get(key) if isinstance(source, Mapping) else source)
+        return _parse_nested_part(kind, fields)
     sources = [fields.pop(key) for key in (kind, "path", "url", "base64") if key in fields]
     if len(sources) > 1:
         raise InputError(f"one {kind} part names {len(sources)} sources. Give each a part of its own.")
     return Media(kind, sources[0] if sources else None, fields)
+
+
+def _parse_nested_part(kind: str, fields: dict[str, Any]) -> Media:
+    (modality, key), nested = _NESTED_PARTS[kind], fields.get(kind)
+    nested = without_nones(nested) if isinstance(nested, Mapping) else {key: nested}
+    if kind != "file":
+        return Media(modality, nested.get(key))
+    if nested.get(key) is None:
+        raise InputError("a file part has no `file_data`. Send the file itself there; a `file_id` cannot be read.")
+    return Media(modality, nested[key], without_nones({"pages": nested.get("pages", fields.get("pages"))}))

@@ -19,6 +19,7 @@ from ..media.image import load_image
 from ..media.sampling import Timeline, check_sampling, every_frame
 from ..media.video import holds_frames, read_video
 from .budget import Budget
+from .documents import expand_documents
 from .marks import protect
 from .messages import Media, Message, check_text, is_batch, media_of, parse_messages, texts_of, warn_of_lost_media
 from .options import TEXT_OPTIONS, VIDEO_OPTIONS, TextOptions, check_names, merge_options, split_options
@@ -297,7 +298,7 @@ class MultimodalProcessor(ProcessorMixin):
         return template, *split_options(options, self.option_names())
 
     def parse(self, conversation: object) -> list[Message]:
-        messages = parse_messages(conversation)
+        messages = expand_documents(parse_messages(conversation))
         self._check_modalities(media_of(messages))
         return messages
 

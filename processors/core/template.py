@@ -13,9 +13,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from ...utils.errors import InputError
 from .marks import PROBE, REPLY_START, protect
 from .messages import Media, Message
-from .replies import mark_replies
+from .replies import is_learned, mark_replies
 from .text import TextEncoder
-from .weights import is_learned
 
 _RENDER_ARGUMENTS = ("add_generation_prompt", "continue_final_message")
 _USUAL_ROLES = ("system", "user", "assistant")

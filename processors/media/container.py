@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ...utils.errors import InputError
 from ..core.limits import limits
+from .formats import refuse_other_formats
 from .sources import SourceFile
 
 if TYPE_CHECKING:
     from av.container import InputContainer
     from av.stream import Stream
 
+UNKNOWN_FORMAT = "it is not in a known media format, or it is damaged. Check that it opens in another program."
 CUT_OFF = "the file is truncated or damaged. Get a complete copy, or rewrite what is left with `ffmpeg -i FILE`."
 
 
@@ -30,12 +32,16 @@ def open_stream(file: SourceFile, kind: Literal["video", "audio"]) -> Iterator[t
     """The container and its main stream of `kind`, "video" or "audio". Cover art is no video."""
     import av
 
+    refuse_other_formats(file)
     guard = pixel_guard()
     try:
         # Without a protocol, a playlist cannot make FFmpeg open other files or addresses.
         options = {"protocol_whitelist": "none", "flv_full_metadata": "1", **guard}
         reader: Any = _Reader(file)
         with av.open(reader, "r", options=options, metadata_errors="replace") as container:
+            # FFmpeg finds a stream of JPEGs in any file that holds one.
+            if container.format.name == "mjpeg" and file.read_at(0, 2) != b"\xff\xd8":
+                raise InputError(UNKNOWN_FORMAT)
             stream = main_stream(container, kind)
             if stream is None:
                 is_audio = main_stream(container, "audio") is not None
@@ -47,7 +53,7 @@ def open_stream(file: SourceFile, kind: Literal["video", "audio"]) -> Iterator[t
             yield container, stream
     except (av.FFmpegError, OSError) as error:
         raise InputError(
-            f"it cannot be decoded ({error.strerror or error}). Check that it is a complete {kind} file."
+            f"it cannot be decoded ({error.strerror or error}). Check that it is complete and in a common format."
         ) from error
 
 

@@ -1,5 +1,6 @@
 """Reading an image as a person would see it."""
 
+import itertools
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,14 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps
+from PIL.TiffImagePlugin import TiffImageFile
 
 from ...utils.errors import InputError, located
 from ..core.limits import enforce
+from .formats import is_text, is_tiff, refuse_other_formats
 from .pixels import channels_last, check_size, find_white, from_array, to_rgb
 from .sources import SourceFile, describe, open_source
 
 # Pillow would run Ghostscript on the first, and only recognises the others.
 _NOT_READ = ("EPS", "MPEG", "BUFR", "GRIB", "HDF5")
+_MAX_TIFF_FRAMES = 10_000  # Pillow's time to list them grows with the square of their number.
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 
 
@@ -36,15 +40,17 @@ def load_image(source: object) -> Image.Image:
             array = channels_last(source)
             return to_rgb(from_array(array, find_white(array)))
         if isinstance(source, Image.Image):
-            return _read(source)
+            return read_pixels(source)
         with open_source(source) as file:
             image = open_image(file)
             if image is None:
+                refuse_other_formats(file)
                 raise InputError(
                     "this is not an image in a known format, or not a complete one. Use PNG, JPEG or WebP, for "
                     "example, and give a video or an audio clip its own type."
                 )
-            return _read(image)
+            refuse_several_pages(image)
+            return read_pixels(image)
 
 
 def open_image(file: SourceFile) -> Image.Image | None:
@@ -60,16 +66,47 @@ def open_image(file: SourceFile) -> Image.Image | None:
 
     Image.preinit()  # The common formats come first.
     Image.init()
+    declined: tuple[type[Exception], ...] = (SyntaxError, IndexError, TypeError, struct.error)
+    if is_text(file):  # A text may begin like an image, as "BMW" does like a BMP file.
+        declined += (OSError, ValueError)
     with pillow_errors():
         if is_heif:
             file.seek(0)
             return _heif_class()(file)
         for factory, accepts in (Image.OPEN[name] for name in Image.ID if name not in _NOT_READ):
-            with suppress(SyntaxError, IndexError, TypeError, struct.error):  # How a plugin declines a file.
+            with suppress(*declined):
                 if accepts is None or accepts(head[:16]):
                     file.seek(0)
                     return factory(file, "")
+    if is_tiff(file):
+        raise InputError("the TIFF is incomplete, damaged or of a kind that Pillow cannot read. Save it again.")
     return None
+
+
+def page_frames(image: Image.Image) -> list[int]:
+    """The frames of `image` that are pages. Only a TIFF has several; its thumbnails and masks are left out."""
+    if not isinstance(image, TiffImageFile) or not image.is_animated:
+        return [image.tell()]
+    pages, start = [], image.tell()
+    with pillow_errors():
+        for frame in itertools.count():
+            if frame == _MAX_TIFF_FRAMES:
+                raise InputError(f"the TIFF has more than {_MAX_TIFF_FRAMES:,} pages. Split it.")
+            image.seek(frame)
+            if not image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 0b101:
+                pages.append(frame)
+            if not image.tag_v2.next:
+                break
+        image.seek(start)
+    return pages or [0]
+
+
+def refuse_several_pages(image: Image.Image) -> None:
+    if (count := len(page_frames(image))) > 1:
+        raise InputError(
+            f"it is a TIFF of {count} pages, and an image would show only one. Pass the file as a document: "
+            "{'type': 'document', 'path': ...}."
+        )
 
 
 @contextmanager
@@ -99,8 +136,8 @@ def _heif_class() -> Any:
     return HeifImageFile
 
 
-def _read(image: Image.Image) -> Image.Image:
-    """A new image, which says nothing of an orientation any more."""
+def read_pixels(image: Image.Image) -> Image.Image:
+    """An upright RGB copy of the current frame, without metadata."""
     if 0 in image.size:
         raise InputError("it has no pixels. Check how it was cropped.")
     check_size(*image.size)

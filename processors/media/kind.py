@@ -2,21 +2,26 @@
 
 from collections.abc import Collection
 
-from ...utils.errors import located
+from ...utils.errors import InputError, located
 from .container import MissingStream, open_stream
+from .formats import is_pdf, is_tiff
 from .image import open_image, pillow_errors
 from .sources import describe, open_source
 
 
 def find_kind(source: object) -> str:
-    """One of "image", "animation", "video" and "audio". An animation can be read as an image and as a video."""
+    """One of "document", "image", "animation", "video" and "audio". An animation is an image or a video."""
     with located(describe(source)), open_source(source) as file:
+        if is_pdf(file) or is_tiff(file):
+            return "document"
         if image := open_image(file):
             with pillow_errors():
                 moves = image.format in ("GIF", "PNG", "WEBP") and getattr(image, "is_animated", False)
             return "animation" if moves else "image"
         try:
-            with open_stream(file, "video"):
+            with open_stream(file, "video") as (container, _):
+                if container.format.name.endswith("_pipe"):  # A single image, which Pillow has declined.
+                    raise InputError("it is a damaged image, or one in a rare format. Save it as a PNG or a JPEG.")
                 return "video"
         except MissingStream:
             return "audio"

@@ -16,7 +16,7 @@ import torch
 
 from ...utils.errors import InputError
 from ..core.limits import enforce
-from .download import BLOCK, download
+from .download import BLOCK, download, hide_credentials
 
 _SHORTEST_BASE64 = 32  # Shorter than any media file, longer than most mistyped names.
 _LONGEST_PATH = 4096
@@ -42,6 +42,11 @@ class SourceFile(io.RawIOBase, IO[bytes]):
         # A damaged header may ask for far more than there is, and Python would allocate it.
         return self.file.read(min(size, self.size))
 
+    def readinto(self, buffer: Any) -> int:
+        content = self.read(len(buffer))
+        memoryview(buffer).cast("B")[: len(content)] = content
+        return len(content)
+
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self.file.seek(offset, whence)
         return self.file.tell()
@@ -55,7 +60,7 @@ class SourceFile(io.RawIOBase, IO[bytes]):
 
 
 def describe(source: object) -> str:
-    """A short name for `source` in an error message."""
+    """A short name for `source` in an error message, without a URL's credentials."""
     if isinstance(source, SourceFile):
         return describe(source.source)
     name = source.get("path") if isinstance(source, Mapping) else source
@@ -63,7 +68,7 @@ def describe(source: object) -> str:
         name = getattr(source, "name", None) or getattr(source, "filename", None)
     if not name or not isinstance(name, str | os.PathLike):
         return f"given as {type(source).__name__}"
-    name = str(name)
+    name = hide_credentials(str(name))
     return repr(name if len(name) <= 200 else f"{name[:60]}...{name[-60:]}")
 
 

@@ -12,6 +12,7 @@ class Handler(http.server.SimpleHTTPRequestHandler):
 
     def do_GET(self):
         self.server.requests.append(self.path)
+        self.server.login = self.headers["Authorization"]
         if self.path not in ("/stall", "/trickle", "/endless", "/huge", "/short"):
             return super().do_GET()
         if self.path == "/stall":
@@ -30,7 +31,7 @@ class Handler(http.server.SimpleHTTPRequestHandler):
 
 @pytest.fixture
 def server(tmp_path):
-    """A server for `tmp_path` on loopback, with its `url` and the `requests` that it got."""
+    """A server for `tmp_path` on loopback, with its `url`, the `requests` that it got and the last one's `login`."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as running:
         running.url, running.requests, running.closing = (
             f"http://127.0.0.1:{running.server_port}",

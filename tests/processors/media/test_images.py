@@ -114,7 +114,7 @@ def test_depths(stored, kind, expected):
     assert np.array_equal(np.asarray(load_image(saved(Image.fromarray(stored), kind)))[..., 1], expected)
 
 
-@pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP", "AVIF", "MPO", "TIFF"])
+@pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP", "AVIF", "MPO"])
 def test_the_first_of_several_frames(kind):
     content = saved(UPRIGHT, kind, save_all=True, append_images=[pil_image(48, 32, 1)])
     assert difference(load_image(content), UPRIGHT) < 10

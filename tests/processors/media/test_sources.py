@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import traceback
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 from polyvlm import InputError, limits, load_audio, load_image, load_video
+from polyvlm.processors.media.download import hide_credentials
 from polyvlm.processors.media.kind import find_kind
 
 from ...helpers import pil_image, user
@@ -106,7 +108,7 @@ def test_the_content_tells_the_medium(tmp_path):
         ("?" * 5000, "neither a path nor valid base64"),
         ({"path": "gone.png"}, "'gone.png'"),
         (Path(__file__).parent, "cannot be opened"),
-        (Path(__file__), r"test_sources\.py.*(not an image|cannot be decoded)"),
+        (Path(__file__), r"test_sources\.py.*it is a text file"),
         (b"", "empty"),
         (3, "cannot be read"),
         (io.StringIO("text"), "mode 'rb'"),
@@ -145,3 +147,35 @@ def test_downloads_that_fail(server, name, cause):
         limits.download_timeout = 0.2
     with pytest.raises(InputError, match=f"{name}.*{cause}"):
         load_image(f"{server.url}/{name}")
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("https://me:secret@example.com/a.png", "https://example.com/a.png"),
+        ("https://secret@example.com:8080/a@2x.png", "https://example.com:8080/a@2x.png"),
+        ("https://me:se/cret@example.com/a.png", "https://example.com/a.png"),
+        ("https://example.com/my scan.pdf?X-Amz-Signature=secret&a=b@c", "https://example.com/my scan.pdf?..."),
+        ("'s3://key:secret@bucket/a#secret': it failed. Why?", "'s3://bucket/a?...': it failed. Why?"),
+        ("http://[::1]:8000/a@b.png", "http://[::1]:8000/a@b.png"),
+        ("scans/what?.png", "scans/what?.png"),
+    ],
+)
+def test_credentials_are_hidden(text, shown):
+    assert hide_credentials(text) == shown
+
+
+@pytest.mark.parametrize("load", [load_image, load_video, load_audio, find_kind])
+def test_no_error_holds_credentials(server, load):
+    secret = "hunter" + "2"
+    host = server.url.removeprefix("http://")
+    for url in (f"http://me:{secret}@{host}/a", f"{server.url}/a?key={secret}", f"http://me:{secret}/x@{host}/a"):
+        with pytest.raises(InputError, match=f"{host}/a") as refusal:
+            load(url)
+        assert secret not in "".join(traceback.format_exception(refusal.value))
+
+
+def test_a_password_in_a_url_is_sent_as_a_browser_sends_it(tmp_path, server):
+    pil_image(9, 7).save(tmp_path / "a.png")
+    assert load_image(server.url.replace("//", "//me:p%40ss@") + "/a.png").size == (9, 7)
+    assert server.login == "Basic " + base64.b64encode(b"me:p@ss").decode()
