@@ -1,7 +1,6 @@
 """Checking chat messages and bringing them into one form, in which content is a list of texts and `Media`."""
 
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -101,14 +100,15 @@ def texts_of(messages: Sequence[Message]) -> list[str]:
     return [part for message in messages for part in message["content"] if isinstance(part, str)]
 
 
-def warn_of_lost_media(messages: Sequence[Message]) -> None:
-    """Warn of a training sample with tags and no media. A trainer that drops the column of files leaves such a one."""
+def refuse_lost_media(messages: Sequence[Message]) -> None:
+    """Refuse a finished conversation that has a tag without its media, as a trainer that drops a column leaves it."""
     questions = texts_of([message for message in messages if message["role"] == "user"])
-    if messages[-1]["role"] == "assistant" and not media_of(messages) and any(map(_MEDIA_TAG.search, questions)):
-        warnings.warn(
-            "A message has a tag such as <video> but no media, so the tag is ordinary text. If the files lie in a "
-            "column of the dataset, name it `images`, `videos` or `audios` and train with `polyvlm.ChatCollator`.",
-            stacklevel=3,
+    tagged = {modality for text in questions for modality in _MEDIA_TAG.findall(text)}
+    if messages[-1]["role"] == "assistant" and (lost := tagged - {item.modality for item in media_of(messages)}):
+        raise InputError(
+            f"a message has the tag <{min(lost)}>, but no {min(lost)}. If the files are in a column of the dataset, "
+            "train with `polyvlm.ChatCollator`, `polyvlm.DPOTrainer` or `polyvlm.GRPOTrainer`. If the tag is ordinary "
+            "text, pass `sanitize_control_tokens=True`."
         )
 
 

@@ -21,7 +21,7 @@ from ..media.video import holds_frames, read_video
 from .budget import Budget
 from .documents import expand_documents
 from .marks import protect
-from .messages import Media, Message, check_text, is_batch, media_of, parse_messages, texts_of, warn_of_lost_media
+from .messages import Media, Message, check_text, is_batch, media_of, parse_messages, refuse_lost_media, texts_of
 from .options import TEXT_OPTIONS, VIDEO_OPTIONS, TextOptions, check_names, merge_options, split_options
 from .pairing import distribute, locate
 from .sequences import Item, Span, TokenSequence
@@ -239,8 +239,8 @@ class MultimodalProcessor(ProcessorMixin):
             with _located_in_batch(index, len(conversations)):
                 messages = self.task.complete(self.parse(conversations[index]))
                 if tokenize:
-                    if not kwargs.get("continue_final_message"):
-                        warn_of_lost_media(messages)
+                    if sanitize_control_tokens is None and not kwargs.get("continue_final_message"):
+                        refuse_lost_media(messages)
                     self._check_length(texts_of(messages), text_options)
                     prompt = template.render_marked(messages, text, sanitize, with_replies)
                     results.append(self.encode_prompt(prompt, media_of(messages), sequence_options, text_options, text))

@@ -126,3 +126,11 @@ def test_another_tools_loss_mark_is_refused_where_labels_are_made(onevision, mar
     assert encode([user("A"), reply("B", **mark)]).ids == encode([user("A"), reply("B")]).ids
     assert not any(encode([user("A"), reply("B", weight=0, **mark)], for_training=True).in_reply)
     assert any(encode([user("A"), reply("B", loss=True, label="cat")], for_training=True).in_reply)
+
+
+def test_a_tag_without_its_media_is_refused_in_a_finished_conversation(onevision):
+    messages = [user(image(30, 30), "<image><video>What happens?"), reply("Rain.")]
+    with pytest.raises(InputError, match="the tag <video>, but no video"):
+        onevision.processor.apply_chat_template(messages, tokenize=True)
+    [ids] = onevision.processor.apply_chat_template(messages, tokenize=True, sanitize_control_tokens=True)
+    assert "<video>What" in onevision.processor.decode(ids)
