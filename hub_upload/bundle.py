@@ -1,4 +1,4 @@
-"""A family's code inside a repository, named in the `auto_map` of each of its files."""
+"""Copying a family's code into an export, and naming its classes in each `auto_map`."""
 
 from pathlib import Path
 from typing import Any
@@ -7,8 +7,8 @@ from transformers import IMAGE_PROCESSOR_MAPPING, MODEL_MAPPING, VIDEO_PROCESSOR
 
 from ..modeling.core.causal_lm import MultimodalForCausalLM
 from ..processors.core.processor import MultimodalProcessor
-from .documents import read_document, write_document
 from .flatten import PACKAGE, flat_name, flatten, notice
+from .json_files import read_object, write_object
 from .side_files import SETTINGS
 from .source import CONFIG
 
@@ -32,7 +32,7 @@ _AUTO_CLASSES = {{
 {rows}
 }}
 for _class, _auto_class in _AUTO_CLASSES.items():
-    # `save_pretrained` names the file that a class says it is from, and copies that with all it imports.
+    # `save_pretrained` copies the file that `__module__` names, with all that this file imports.
     _class.__module__ = __name__
     _class.register_for_auto_class(_auto_class)
 
@@ -41,8 +41,8 @@ MODEL_FOR_CAUSAL_LM_MAPPING_NAMES["{package}/{model.config_class.model_type}"] =
 '''
 
 
-def auto_classes(model: MultimodalForCausalLM, processor: MultimodalProcessor) -> dict[str, Any]:
-    """Each Auto class that gives one of our classes for this model, with that class."""
+def auto_classes(model: MultimodalForCausalLM, processor: MultimodalProcessor) -> dict[str, type]:
+    """The name of each Auto class that returns one of our classes for this model, mapped to that class."""
     config = type(model.config)
     classes = {"AutoConfig": config, **dict.fromkeys(_MODELS, type(model)), "AutoModel": MODEL_MAPPING[config]}
     classes |= {"AutoProcessor": type(processor), "AutoTokenizer": type(processor.tokenizer)}
@@ -50,13 +50,13 @@ def auto_classes(model: MultimodalForCausalLM, processor: MultimodalProcessor) -
     return {name: served for name, served in classes.items() if served and served.__module__.startswith(f"{PACKAGE}.")}
 
 
-def bundled_code(classes: dict[str, Any]) -> dict[str, str]:
-    """The content of each Python file."""
-    first = {served: name for name, served in reversed(classes.items())}
-    ordered = sorted(first, key=lambda served: (served.__module__, served.__name__))
+def bundled_code(classes: dict[str, type]) -> dict[str, str]:
+    """The bundle's Python files, by name."""
+    auto_class_of = {served: name for name, served in reversed(classes.items())}
+    ordered = sorted(auto_class_of, key=lambda served: (served.__module__, served.__name__))
     entry = _ENTRY_CODE.format(
         imports="\n".join(f"from .{flat_name(served.__module__)} import {served.__name__}" for served in ordered),
-        rows="\n".join(f'    {served.__name__}: "{first[served]}",' for served in ordered),
+        rows="\n".join(f'    {served.__name__}: "{auto_class_of[served]}",' for served in ordered),
         package=PACKAGE,
         model=classes[_MODELS[0]],
     )
@@ -67,23 +67,23 @@ def write_bundle(model: MultimodalForCausalLM, processor: MultimodalProcessor, o
     classes = auto_classes(model, processor)
     for name, code in bundled_code(classes).items():
         (out / name).write_text(code, encoding="utf-8")
-    names: dict[str, Any] = {name: f"{ENTRY}.{served.__name__}" for name, served in classes.items()}
+    names: dict[str, object] = {name: f"{ENTRY}.{served.__name__}" for name, served in classes.items()}
     if "AutoTokenizer" in names:
         names["AutoTokenizer"] = [names["AutoTokenizer"], None]
     for file, readers in _READERS.items():
         if (out / file).is_file():
             auto_map = {name: names[name] for name in readers if name in names}
-            write_document(out / file, _without_auto_maps(read_document(out / file)) | {"auto_map": auto_map})
+            write_object(out / file, _without_auto_maps(read_object(out / file)) | {"auto_map": auto_map})
 
 
 def _without_auto_maps(content: dict[str, Any]) -> dict[str, Any]:
-    """The authors' code does not come along."""
+    """`content` without references to the authors' code, which a bundled export does not hold."""
     kept = {key: value for key, value in content.items() if key != "auto_map"}
     return {key: _without_auto_maps(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def missing_code(folder: Path) -> list[str]:
     """The Python files that the config's `auto_map` names and `folder` lacks."""
-    named = read_document(folder / CONFIG).get("auto_map", {}).values()
+    named = read_object(folder / CONFIG).get("auto_map", {}).values()
     files = {f"{name.partition('.')[0]}.py" for name in named if isinstance(name, str) and "--" not in name}
     return sorted(file for file in files if not (folder / file).is_file())

@@ -8,11 +8,11 @@ from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
-from .documents import is_hub_id, scrub, without_tokens
 from .flatten import PACKAGE
-from .source import CARD, TRAINER_TAG, Source, has_tag
+from .json_files import is_hub_id, scrub, without_tokens
+from .source import CARD, TRAINER_TAG, SourceModel, has_tag
 from .training_facts import eval_results, training_results, training_settings
-from .weights import Weights
+from .weights import WeightPlan
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 _TRAINING_SECTION = re.compile(r"^## Training\n.*?(?=^## |\Z)", re.MULTILINE | re.DOTALL)
@@ -37,7 +37,7 @@ print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_t
 ```"""
 
 
-def write_card(source: Source, weights: Weights, name: str, bundled: bool, out: Path) -> None:
+def write_card(source: SourceModel, weights: WeightPlan, name: str, bundled: bool, out: Path) -> None:
     """`name` is what the snippet loads: the repository, or else the folder."""
     name = without_tokens(name)
     data = _metadata(source, weights, name)
@@ -53,15 +53,15 @@ def write_card(source: Source, weights: Weights, name: str, bundled: bool, out: 
     ModelCard("\n\n".join(filter(None, sections)) + "\n").save(out / CARD)
 
 
-def _metadata(source: Source, weights: Weights, name: str) -> ModelCardData:
-    source_card = source.place.card_data()
+def _metadata(source: SourceModel, weights: WeightPlan, name: str) -> ModelCardData:
+    source_card = source.files.card_data()
     base = source.base.card_data() if source.base else {}
     if source.base:
         # An adapter for an export of ours descends from what that does.
         parents = source.base.hub_id or (base.get("base_model") if has_tag(base, PACKAGE) else None)
     else:
         # What `Trainer` wrote there could not be fetched, so it may be a relative path.
-        parents = source.place.hub_id or (None if has_tag(source_card, TRAINER_TAG) else source_card.get("base_model"))
+        parents = source.files.hub_id or (None if has_tag(source_card, TRAINER_TAG) else source_card.get("base_model"))
     parents = [name for name in (parents if isinstance(parents, list) else [parents]) if is_hub_id(name)]
     # With no base at hand, the source's card is the only witness. An adapter's says nothing of the base's licence.
     licensed = base if source.base else source_card
@@ -99,13 +99,13 @@ def _code(value: object) -> str:
     return f"{fence} {text} {fence}" if "`" in text or not text else f"`{text}`"
 
 
-def _summary(source: Source, weights: Weights, parents: object) -> str:
+def _summary(source: SourceModel, weights: WeightPlan, parents: object) -> str:
     *others, last = ["text", *(_MEDIA[modality] for modality in weights.config.loaded_modalities)]
     takes = f"{', '.join(others)} and {last}" if others else last
     text = f"A `{weights.config.model_type}` model that takes {takes}, and answers in text."
     if source.is_adapter:
         return f"{text} It is {_code(parents) if parents else 'its base model'} with a LoRA adapter merged in."
-    if source.place.hub_id and not source.base:
+    if source.files.hub_id and not source.base:
         return f"{text} It has the weights of {_code(parents)}, without further training."
     return f"{text} It was made from {_code(parents)}." if parents else text
 
@@ -129,7 +129,7 @@ def _usage(name: str, bundled: bool, modalities: tuple[str, ...]) -> str:
     return f"## Use\n\n{needs}\n\n{snippet}"
 
 
-def _training(source: Source) -> str:
+def _training(source: SourceModel) -> str:
     lists = [
         f"{title}:\n\n" + "\n".join(f"- {_label(key)}: {_code(value)}" for key, value in scrub(facts).items())
         for title, facts in (("Settings", training_settings(source)), ("Results", training_results(source)))
@@ -137,9 +137,9 @@ def _training(source: Source) -> str:
     ]
     if lists:
         return "\n\n".join(["## Training", *lists])
-    if not has_tag(source.place.card_data(), PACKAGE):
+    if not has_tag(source.files.card_data(), PACKAGE):
         return ""
-    earlier = _TRAINING_SECTION.search((source.place.folder / CARD).read_text(encoding="utf-8"))
+    earlier = _TRAINING_SECTION.search((source.files.folder / CARD).read_text(encoding="utf-8"))
     return earlier[0].strip() if earlier else ""
 
 
@@ -147,7 +147,7 @@ def _label(key: str) -> str:
     return re.sub(r"[\W_]+", " ", key).strip()
 
 
-def _limits(source: Source, weights: Weights, bundled: bool) -> str:
+def _limits(source: SourceModel, weights: WeightPlan, bundled: bool) -> str:
     limits = ["It keeps the base model's limits and biases, and can describe things that are not there."]
     if source.is_adapter or source.record:
         limits.append("Fine-tuning may have weakened other skills. Any result above is on the training's own data.")
@@ -159,7 +159,7 @@ def _limits(source: Source, weights: Weights, bundled: bool) -> str:
         limits.append("Parts that the code above does not load, such as speech output or draft stages, are unchanged.")
     if weights.dequantized:
         limits.append("The weights were restored from a quantized checkpoint, and keep its rounding errors.")
-    if source.is_adapter and source.record.get("settings", {}).get("quantize"):
+    if source.is_adapter and source.record and source.record.settings.get("quantize"):
         limits.append("The adapter was trained on quantized weights and merged into the unquantized ones.")
     return "## Limits\n\n" + "\n".join(f"- {limit}" for limit in limits)
 

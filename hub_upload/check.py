@@ -15,9 +15,9 @@ import torch
 from ..utils.errors import InputError
 from . import reload
 from .side_files import trained_with
-from .source import Source
+from .source import SourceModel
 from .tensors import total_size
-from .weights import Weights
+from .weights import WeightPlan
 
 # The largest difference that passes, as a share of the logits' size. A few merged weights may round the other way,
 # and in bfloat16 every later step then rounds differently too.
@@ -26,7 +26,7 @@ _HEADROOM = 1.2
 _SKIP = "To export without the check, pass `--no-check`."
 
 
-def plan_check(source: Source, weights: Weights, bundled: bool) -> dict[str, Any]:
+def plan_check(source: SourceModel, weights: WeightPlan, bundled: bool) -> dict[str, Any]:
     """The job for `reload`, without the export's folder. It runs in float32 if the model fits in memory so."""
     values = sum(weight.numel() for weight in weights.model.parameters())
     needs = {name: _HEADROOM * values * getattr(torch, name).itemsize for name in TOLERANCES}
@@ -46,7 +46,7 @@ def plan_check(source: Source, weights: Weights, bundled: bool) -> dict[str, Any
         "bundled": bundled,
         "dtype": dtype,
         "weights": str(source.weights),
-        "adapter": str(source.place.folder) if source.is_adapter else None,
+        "adapter": str(source.files.folder) if source.is_adapter else None,
         "processor": str(processor),
         "tokenizer": tokenizer and str(tokenizer),
         "dequantized": weights.dequantized,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from transformers import PreTrainedConfig
@@ -11,14 +11,17 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from ..modeling.quantization.fp8 import SCALE_SUFFIXES
 from ..utils.errors import InputError
-from .tensors import Stored
+from .tensors import LazyTensor
+
+if TYPE_CHECKING:
+    from bitsandbytes.functional import QuantState
 
 _REMEDY = "Name the unquantized model with `--base-model`."
 _FOUR_BIT_STATES = ("quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4")
 _FOUR_BIT_TABLES = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 
 
-def dequantize(tensors: Mapping[str, Stored], config: PreTrainedConfig) -> dict[str, Stored]:
+def dequantize(tensors: Mapping[str, LazyTensor], config: PreTrainedConfig) -> dict[str, LazyTensor]:
     """`tensors` with each quantized weight in the type that `config` names, and without its scales."""
     result, dtype = dict(tensors), config.dtype if isinstance(config.dtype, torch.dtype) else torch.bfloat16
     if packed := [name for name in tensors if name.endswith((".qweight", ".weight_packed", ".weight_scale"))]:
@@ -33,7 +36,7 @@ def dequantize(tensors: Mapping[str, Stored], config: PreTrainedConfig) -> dict[
         elif eight_bit := _take(result, module, ("SCB", "weight_format")):
             shape, load = weight.shape, partial(_from_eight_bit, weight, eight_bit["SCB"])
         elif weight.dtype.itemsize == 1 and (scales := _take(result, module.removesuffix("."), SCALE_SUFFIXES)):
-            per_byte = 2 if weight.dtype == torch.int8 else 1  # FP4 comes in pairs.
+            per_byte = 2 if weight.dtype == torch.int8 else 1  # A byte holds two FP4 values.
             shape = (*weight.shape[:-1], per_byte * weight.shape[-1])
             load = partial(_from_fp8, weight, *scales.values())
         elif weight.dtype.itemsize == 1:
@@ -44,30 +47,30 @@ def dequantize(tensors: Mapping[str, Stored], config: PreTrainedConfig) -> dict[
     return result
 
 
-def _take(tensors: dict[str, Stored], prefix: str, names: tuple[str, ...]) -> dict[str, Stored]:
+def _take(tensors: dict[str, LazyTensor], prefix: str, names: tuple[str, ...]) -> dict[str, LazyTensor]:
     return {name: tensors.pop(prefix + name) for name in names if prefix + name in tensors}
 
 
-def _quant_state(parts: Mapping[str, Stored]) -> Any:
+def _quant_state(parts: Mapping[str, LazyTensor]) -> "QuantState":
     from bitsandbytes.functional import QuantState
 
     return QuantState.from_dict({name: part.load() for name, part in parts.items()}, torch.device("cpu"))
 
 
-def _from_four_bit(weight: Stored, parts: Mapping[str, Stored]) -> torch.Tensor:
+def _from_four_bit(weight: LazyTensor, parts: Mapping[str, LazyTensor]) -> torch.Tensor:
     from bitsandbytes.functional import dequantize_4bit
 
     state = _quant_state(parts)
     return dequantize_4bit(weight.load(), state).reshape(state.shape)
 
 
-def _from_eight_bit(weight: Stored, largest: Stored) -> torch.Tensor:
+def _from_eight_bit(weight: LazyTensor, largest: LazyTensor) -> torch.Tensor:
     from bitsandbytes.functional import int8_vectorwise_dequant
 
     return int8_vectorwise_dequant(weight.load(), largest.load())
 
 
-def _from_fp8(weight: Stored, scales: Stored) -> torch.Tensor:
-    # The result has the type of the scales. As bytes they are exponents, which bfloat16 holds exactly.
+def _from_fp8(weight: LazyTensor, scales: LazyTensor) -> torch.Tensor:
+    # The result has the type of the scales. Scales stored as bytes are powers of two, which bfloat16 holds exactly.
     factors = scales.load() if scales.dtype == torch.uint8 else scales.load().float()
     return Fp8Dequantize(None).convert({"weight": weight.load(), "weight_scale_inv": factors})["weight"]  # type: ignore[return-value]

@@ -21,7 +21,7 @@ from .side_files import load_processor, write_side_files
 from .source import find_source
 from .staging import REPEAT, require_free, staged
 from .tensors import total_size, write_tensors
-from .weights import Weights
+from .weights import WeightPlan
 
 
 def export(
@@ -68,7 +68,7 @@ def export(
     require_free(target, overwrite)
     found = find_source(os.fspath(source), None if base_model is None else os.fspath(base_model), not bundled)
     require_free(target, overwrite, found.folders)
-    weights = Weights(found, precision, complete=not bundled)
+    weights = WeightPlan(found, precision, complete=not bundled)
     job = plan_check(found, weights, bundled) if check else None
 
     with staged(target, overwrite) as draft:

@@ -1,4 +1,4 @@
-"""Copies of the package's modules that work side by side in one folder, as transformers' loader needs them."""
+"""Rewriting the package's modules for one flat folder, since transformers loads remote code only from such a folder."""
 
 import ast
 import sys
@@ -9,7 +9,8 @@ from pathlib import Path
 
 PACKAGE = __name__.partition(".")[0]
 BUNDLED_FOLDERS = ("configs", "modeling", "processors", "utils")
-# torch, torchvision, transformers and what they bring. The loader demands any other import that is not in a `try`.
+# torch, torchvision, transformers and their dependencies. An import of any other library is wrapped in `try`, or
+# transformers would refuse to load the code without that library.
 REQUIRED = {"huggingface_hub", "jinja2", "numpy", "PIL", "regex", "safetensors", "tokenizers", "torch", "torchvision"}
 REQUIRED |= {"transformers", *sys.stdlib_module_names}
 

@@ -10,10 +10,11 @@ from typing import Any
 
 from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
 
+from ..loading.run_record import RECORD
 from ..processors.core.processor import MultimodalProcessor, as_multimodal
 from ..utils.errors import InputError
-from .documents import read_document, scrub, write_document
-from .source import ADAPTER_CONFIG, CARD, CONFIG, LICENCE_FILES, OTHER_WEIGHTS, RECORD, STATE, Source
+from .json_files import read_object, scrub, write_object
+from .source import ADAPTER_CONFIG, CARD, CONFIG, LICENCE_FILES, OTHER_WEIGHTS, STATE, SourceModel
 
 SETTINGS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 TEMPLATES = ("chat_template.j*", "additional_chat_templates/*")
@@ -26,15 +27,15 @@ _TRAINING = (
 _LEFT_OUT = (CARD, "adapter_*", "model*.safetensors*", "*.pyc", *OTHER_WEIGHTS, *_TRAINING)
 
 
-def write_side_files(source: Source, config: dict[str, Any] | None, out: Path, with_code: bool) -> None:
+def write_side_files(source: SourceModel, config: dict[str, Any] | None, out: Path, with_code: bool) -> None:
     """The base's files, replaced by the source's where training changed what they say."""
-    folder, layout = source.place.folder, source.layout
+    folder, layout = source.files.folder, source.layout
     _copy(layout, out, [name for name in _files(layout) if with_code or not name.endswith(".py")])
     if source.base:
         _copy(source.base.folder, out, _files(source.base.folder, LICENCE_FILES))
     _copy(source.weights, out, [CONFIG])
     if config is not None:
-        write_document(out / CONFIG, config)
+        write_object(out / CONFIG, config)
     if folder != layout:
         _copy(folder, out, _files(folder, ["generation_config.json"]))
         for group in _changed_groups(folder, layout):
@@ -42,14 +43,14 @@ def write_side_files(source: Source, config: dict[str, Any] | None, out: Path, w
                 (out / name).unlink()
             _copy(folder, out, _files(folder, group))
     for path in out.glob("*config.json"):
-        content = read_document(path)
+        content = read_object(path)
         if (public := scrub(content)) != content:
-            write_document(path, public)
+            write_object(path, public)
 
 
-def trained_with(source: Source) -> tuple[Path, Path | None]:
+def trained_with(source: SourceModel) -> tuple[Path, Path | None]:
     """The folder of the source's processor, and that of its tokenizer if it was saved alone."""
-    folder = source.place.folder
+    folder = source.files.folder
     if folder == source.layout or not _files(folder, TOKENIZER):
         return source.layout, None
     return (folder, None) if _files(folder, SETTINGS) else (source.layout, folder)

@@ -6,14 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from transformers.modeling_utils import str_to_torch_dtype
 
 from ..utils.errors import InputError
-from .documents import read_document, write_document
+from .json_files import read_object, write_object
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _DTYPES = str_to_torch_dtype | {"F8_E8M0": torch.float8_e8m0fnu}
@@ -21,8 +20,8 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 @dataclass(frozen=True)
-class Stored:
-    """A tensor that is not in memory yet. `load` may give more precision than `dtype`, so that it is rounded once."""
+class LazyTensor:
+    """A tensor that is read or computed when it is needed. `load` may return a wider type, which `rounded` casts."""
 
     shard: str
     dtype: torch.dtype
@@ -41,7 +40,7 @@ def has_weights(folder: Path) -> bool:
     return (folder / SINGLE).is_file() or (folder / INDEX).is_file()
 
 
-def read_tensors(folder: Path) -> dict[str, Stored]:
+def read_tensors(folder: Path) -> dict[str, LazyTensor]:
     if (folder / SINGLE).is_file():
         return _read_shard(folder / SINGLE)
     if not (folder / INDEX).is_file():
@@ -49,7 +48,7 @@ def read_tensors(folder: Path) -> dict[str, Stored]:
             f"{folder} has no {SINGLE} and no {INDEX}. If its weights are in another format, load the model and "
             "write it with `save_pretrained` first."
         )
-    listed = read_document(folder / INDEX).get("weight_map", {})
+    listed = read_object(folder / INDEX).get("weight_map", {})
     shards = [_read_shard(folder / Path(shard).name) for shard in sorted(set(listed.values()))]
     tensors = {name: tensor for shard in shards for name, tensor in shard.items()}
     if missing := sorted(listed.keys() - tensors.keys()):
@@ -57,7 +56,7 @@ def read_tensors(folder: Path) -> dict[str, Stored]:
     return tensors
 
 
-def _read_shard(path: Path) -> dict[str, Stored]:
+def _read_shard(path: Path) -> dict[str, LazyTensor]:
     try:
         file = safe_open(path, "pt", backend="pread")  # A mapped file's pages would all stay in the process's memory.
     except (SafetensorError, FileNotFoundError) as error:
@@ -67,13 +66,13 @@ def _read_shard(path: Path) -> dict[str, Stored]:
         entry = file.get_slice(name)
         if (dtype := _DTYPES.get(entry.get_dtype())) is None:
             raise InputError(f"{path}: `{name}` has the type {entry.get_dtype()}. Export the unquantized model.")
-        tensors[name] = Stored(path.name, dtype, tuple(entry.get_shape()), partial(file.get_tensor, name))
+        tensors[name] = LazyTensor(path.name, dtype, tuple(entry.get_shape()), partial(file.get_tensor, name))
     return tensors
 
 
-def write_tensors(tensors: Mapping[str, Stored], folder: Path, progress: Callable[[str], object]) -> None:
+def write_tensors(tensors: Mapping[str, LazyTensor], folder: Path, progress: Callable[[str], object]) -> None:
     """Write each tensor to the shard that it names, and the index if there are several."""
-    shards: dict[str, dict[str, Stored]] = {}
+    shards: dict[str, dict[str, LazyTensor]] = {}
     # Wider types come first, which keeps every tensor aligned.
     for name in sorted(tensors, key=lambda name: (tensors[name].shard, -tensors[name].dtype.itemsize, name)):
         shards.setdefault(tensors[name].shard, {})[name] = tensors[name]
@@ -84,16 +83,16 @@ def write_tensors(tensors: Mapping[str, Stored], folder: Path, progress: Callabl
             for tensor in shard_tensors.values():
                 file.write(tensor.rounded().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     if list(shards) != [SINGLE]:
-        places = {name: tensors[name].shard for name in sorted(tensors)}
-        write_document(folder / INDEX, {"metadata": {"total_size": total_size(tensors)}, "weight_map": places})
+        weight_map = {name: tensors[name].shard for name in sorted(tensors)}
+        write_object(folder / INDEX, {"metadata": {"total_size": total_size(tensors)}, "weight_map": weight_map})
 
 
-def total_size(tensors: Mapping[str, Stored]) -> int:
+def total_size(tensors: Mapping[str, LazyTensor]) -> int:
     return sum(tensor.size for tensor in tensors.values())
 
 
-def _header(tensors: Mapping[str, Stored]) -> bytes:
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+def _header(tensors: Mapping[str, LazyTensor]) -> bytes:
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     start = 0
     for name, tensor in tensors.items():
         end = start + tensor.size

@@ -8,9 +8,10 @@ import torch
 from huggingface_hub import EvalResult
 from huggingface_hub.repocard_data import model_index_to_eval_results
 
-from .documents import read_document
+from ..utils.checkpoint_files import without_nones
 from .flatten import PACKAGE
-from .source import ADAPTER_CONFIG, STATE, Source, has_tag
+from .json_files import read_object
+from .source import ADAPTER_CONFIG, STATE, SourceModel, has_tag
 
 _ADAPTER = {"r": "rank", "lora_alpha": "alpha", "lora_dropout": "dropout"}
 _ADAPTER |= {"use_rslora": "rsLoRA", "use_dora": "DoRA", "modules_to_save": "trained in full"}
@@ -29,30 +30,33 @@ _NOT_SETTINGS = ("model", "full", "save_steps")
 _TIMINGS = ("runtime", "per_second", "preparation_time")
 
 
-def training_settings(source: Source) -> dict[str, Any]:
-    folder, record = source.place.folder, source.record
+def training_settings(source: SourceModel) -> dict[str, Any]:
+    folder, record = source.files.folder, source.record
     facts = _trainer_arguments(folder / "training_args.bin")
-    adapter = read_document(folder / ADAPTER_CONFIG)
+    adapter = read_object(folder / ADAPTER_CONFIG)
     facts |= {label: adapter[key] for key, label in _ADAPTER.items() if adapter.get(key)}
     way = "LoRA, merged" if source.is_adapter else "full fine-tuning"
     if source.is_adapter or record:
         facts = {"method": way} | facts
-    settings = record.get("settings", {})
+    if record is None:
+        return facts
+    settings = record.settings
     facts |= {key: value for key, value in settings.items() if key not in _NOT_SETTINGS and (value or key == "seed")}
     if method := settings.get("method"):
         facts["method"] = f"{method.upper()}, {way}"
     if rewards := settings.get("rewards"):
         facts["rewards"] = [PureWindowsPath(name).name for name in rewards]
+    files = {"data": record.data, "eval_data": record.eval_data}
     # A file's name tells readers something, and its folder does not.
-    facts |= {key: PureWindowsPath(record[key]["path"]).name for key in ("data", "eval_data") if record.get(key)}
-    facts |= {f"{kind}_examples": count for kind, count in record.get("rows", {}).items() if count}
-    return facts | {key: record[key] for key in ("trainable_parameters", "versions") if key in record}
+    facts |= {key: PureWindowsPath(file["path"]).name for key, file in files.items() if file}
+    facts |= {f"{kind}_examples": count for kind, count in record.rows.items() if count}
+    return facts | {"trainable_parameters": record.trainable_parameters, "versions": record.versions}
 
 
-def training_results(source: Source) -> dict[str, Any]:
-    state = read_document(source.place.folder / STATE)
+def training_results(source: SourceModel) -> dict[str, Any]:
+    state = read_object(source.files.folder / STATE)
     if not state:  # A checkpoint has its own, and the record's are those of the finished run.
-        return {key: value for key, value in (source.record.get("results") or {}).items() if value is not None}
+        return without_nones(source.record.results or {}) if source.record else {}
     results = {"steps": state.get("global_step"), "epochs": state.get("epoch")}
     for entry in state.get("log_history", ()):
         for key, value in entry.items():
@@ -60,17 +64,17 @@ def training_results(source: Source) -> dict[str, Any]:
                 results.setdefault(f"first_{key}", value)
             if key in ("loss", "train_loss") or (key.startswith("eval_") and not key.endswith(_TIMINGS)):
                 results["mean_loss" if key == "train_loss" else key] = value
-    return {key: value for key, value in results.items() if value is not None}
+    return without_nones(results)
 
 
-def eval_results(source: Source) -> list[EvalResult]:
+def eval_results(source: SourceModel) -> list[EvalResult]:
     """The scores of `polyvlm train --metric`, for the card's `model-index`. An export's export keeps them."""
-    if has_tag(card := source.place.card_data(), PACKAGE) and not source.record and not source.is_adapter:
+    if has_tag(card := source.files.card_data(), PACKAGE) and not source.record and not source.is_adapter:
         return model_index_to_eval_results(card["model-index"])[1] if card.get("model-index") else []
-    results, metrics = training_results(source), source.record.get("settings", {}).get("metrics") or ()
-    if not (names := [name for name in metrics if f"eval_{name}" in results]):
+    if source.record is None or not (file := source.record.eval_data or source.record.data):
         return []
-    data = PureWindowsPath((source.record["eval_data"] or source.record["data"])["path"]).name
+    results, data = training_results(source), PureWindowsPath(file["path"]).name
+    names = [name for name in source.record.settings.get("metrics") or () if f"eval_{name}" in results]
     return [
         EvalResult("image-text-to-text", "custom", data, name, results[f"eval_{name}"], dataset_split="validation")
         for name in names
@@ -78,12 +82,12 @@ def eval_results(source: Source) -> list[EvalResult]:
 
 
 class _Inert:
-    """Stands in for each class of a pickle, and keeps what it is given."""
+    """Replaces each class that a pickle names. It only stores its arguments and its state."""
 
-    def __init__(self, *arguments: Any, **_: Any) -> None:
+    def __init__(self, *arguments: object, **_: object) -> None:
         self.arguments = arguments
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         self.state = state
 
 

@@ -16,16 +16,16 @@ from ..modeling.layers.names import Slot, find_slots
 from ..modeling.quantization.fp8 import method_of
 from ..utils.errors import InputError
 from .dequantize import dequantize
-from .documents import read_document
+from .json_files import read_object
 from .lora import Adapter, Change
-from .source import CONFIG, Source
-from .tensors import Stored, read_tensors
+from .source import CONFIG, SourceModel
+from .tensors import LazyTensor, read_tensors
 
 
-class Weights:
+class WeightPlan:
     """A plan. Each tensor is read and computed when it is written."""
 
-    def __init__(self, source: Source, dtype: torch.dtype | None, complete: bool) -> None:
+    def __init__(self, source: SourceModel, dtype: torch.dtype | None, complete: bool) -> None:
         """`complete` adds what the base has and a fully trained source lacks."""
         self.config = _read_config(source.weights)
         self._as_read = self.config.to_diff_dict()
@@ -51,7 +51,7 @@ class Weights:
         if dtype is not None:
             self._cast(dtype)
         if source.is_adapter:
-            self._merge(Adapter(source.place.folder, self.model))
+            self._merge(Adapter(source.files.folder, self.model))
 
     @property
     def quantization(self) -> str | None:
@@ -112,14 +112,14 @@ class Weights:
         tied = self.config.tie_word_embeddings and not adapter.changes.keys().isdisjoint((self._head, self._embeddings))
         added = None
         if tied:
-            adapter.share(self._head, self._embeddings)
+            adapter.share_tied(self._head, self._embeddings)
             if self._stored_name(self._head) is None:
                 [added] = revert_weight_conversion(self.model, {self._head: self.model.lm_head.weight})
                 self._store_head(added)
         for stored, slot in self.slots.items():
             if change := adapter.changes.get(slot.name):
                 tensor = self.tensors[stored]
-                shape = tensor.shape if change.whole is None else tuple(slot.cut(change.whole).shape)
+                shape = tensor.shape if change.replacement is None else tuple(slot.cut(change.replacement).shape)
                 shape = (change.length(shape[0]), *shape[1:]) if change.rows else shape
                 self.tensors[stored] = replace(tensor, shape=shape, load=partial(_merged, stored, tensor, change, slot))
 
@@ -139,7 +139,7 @@ class Weights:
             del self.tensors[added], self.slots[added]
 
 
-def _merged(stored: str, tensor: Stored, change: Change, slot: Slot) -> torch.Tensor:
+def _merged(stored: str, tensor: LazyTensor, change: Change, slot: Slot) -> torch.Tensor:
     merged = change.apply(tensor.load(), slot).to(tensor.dtype)
     if not merged.isfinite().all():
         raise InputError(
@@ -150,4 +150,4 @@ def _merged(stored: str, tensor: Stored, change: Change, slot: Slot) -> torch.Te
 
 
 def _read_config(folder: Path) -> MultimodalConfig:
-    return parse_config(read_document(folder / CONFIG), str(folder))
+    return parse_config(read_object(folder / CONFIG), str(folder))

@@ -47,6 +47,9 @@ OPTIONS = {
     "tables and convolution": {"target_modules": ["embed_tokens", "lm_head", "patch_embedding"]},
     "modules to save": {"modules_to_save": ["multi_modal_projector", "image_newline", "lm_head", "input_layernorm"]},
     "tokens": {"trainable_token_indices": [3, 30, 31]},
+    **{start: {"init_lora_weights": start} for start in ("gaussian", "orthogonal", "mica", "nora")},
+    "transposed": {"fan_in_fan_out": True},
+    "some layers": {"layers_to_transform": [1], "exclude_modules": ["v_proj"], "lora_dropout": 0.5},
     "a matrix as a parameter": {"target_parameters": ["down_proj.weight"], "alpha_pattern": {"down_proj.weight": 7}},
 }
 
@@ -87,6 +90,7 @@ TIED = {
     "saved embeddings": ({"modules_to_save": ["embed_tokens"]}, False),
     "saved head": ({"modules_to_save": ["lm_head"]}, False),
     "saved and kept tied": ({"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, True),
+    "lora and kept tied": ({"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, True),
     "tokens": ({"trainable_token_indices": [3, 30]}, True),
 }
 
@@ -132,9 +136,10 @@ def test_an_adapter_from_the_minicpm_authors_script(checkpoints, tmp_path):
     assert_merged(tiny, merged, export(tmp_path / "adapter", tmp_path / "out", check=True))
 
 
-def test_lora_on_scaled_embeddings(checkpoints, tmp_path):
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_lora_on_scaled_embeddings(checkpoints, use_dora, tmp_path):
     tiny = checkpoints("minicpm-v-2.0")
-    tuned = tune(tiny.load(), LoraConfig(r=2, target_modules=["embed_tokens"]), tmp_path / "adapter")
+    tuned = tune(tiny.load(), LoraConfig(r=2, target_modules=["embed_tokens"], use_dora=use_dora), tmp_path / "adapter")
     assert_merged(tiny, tuned, export(tmp_path / "adapter", tmp_path / "out"))
 
 
@@ -216,8 +221,11 @@ ERRORS = {
     "are damaged": lambda folder: (folder / "adapter_model.safetensors").write_bytes(b"cut"),
     "no adapter_model": lambda folder: (folder / "adapter_model.safetensors").unlink(),
     "only LoRA": lambda folder: IA3Config(base_model_name_or_path="base").save_pretrained(folder),
-    "changes the base weights": edit_config(init_lora_weights="pissa_niter_4"),
+    "`pissa_niter_4`.*the base weights": edit_config(init_lora_weights="pissa_niter_4"),
     "layer_replication": edit_config(layer_replication=[[0, 2], [1, 2]]),
+    "`a_later_start`": edit_config(init_lora_weights="a_later_start"),
+    "`use_a_later_variant`": edit_config(use_a_later_variant=True),
+    "`monteclora_config`": edit_config(monteclora_config={"num_samples": 8}),
     "names no base model": edit_config(base_model_name_or_path=None),
     "no folder.*--base-model": edit_config(base_model_name_or_path="/moved/away"),
 }

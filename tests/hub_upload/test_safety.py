@@ -102,8 +102,10 @@ def test_a_kill_leaves_no_out_and_the_next_export_clears_up(source, tmp_path):
     before = contents(source)
 
     def die_among_the_tensors():
-        read, calls = tensors.Stored.rounded, iter(range(10))
-        tensors.Stored.rounded = lambda *args: read(*args) if next(calls) < 9 else os.kill(os.getpid(), signal.SIGKILL)
+        read, calls = tensors.LazyTensor.rounded, iter(range(10))
+        tensors.LazyTensor.rounded = lambda *args: (
+            read(*args) if next(calls) < 9 else os.kill(os.getpid(), signal.SIGKILL)
+        )
         export(source, tmp_path / "out")
 
     assert in_child(die_among_the_tensors) == -signal.SIGKILL

@@ -16,7 +16,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _VOCABULARY_KEY = re.compile(r"added_tokens_decoder|chat_template|\w*special_tokens")
 
 
-def read_document(path: Path) -> dict[str, Any]:
+def read_object(path: Path) -> dict[str, Any]:
     """The JSON object in `path`, or an empty one if there is no such file."""
     if not path.is_file():
         return {}
@@ -29,7 +29,7 @@ def read_document(path: Path) -> dict[str, Any]:
     return content
 
 
-def write_document(path: Path, content: dict[str, Any]) -> None:
+def write_object(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
