@@ -118,10 +118,6 @@ class Settings:
         self._refuse(("max_length",), conflict)
         if not self.rewards:
             raise InputError("--method grpo needs a reward. Add `--reward exact`, or `--reward FILE.py:FUNCTION`.")
-        if self.beta and self.full and base_of(self.model):
-            raise InputError(
-                "--beta with --full needs a whole model as MODEL. Merge the adapter with `polyvlm export`."
-            )
         return replace(
             self,
             beta=self.beta or 0.0,

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from transformers import BatchFeature, Trainer, TrainingArguments
 
@@ -16,6 +16,9 @@ from ..utils.errors import writing
 from .feature_cache import FeatureCache, ItemCollator
 from .scoring import Scorer
 from .settings import Settings
+from .trainable import TrainableModel
+
+Config = TypeVar("Config", bound=TrainingArguments)
 
 
 class RunTrainer(Trainer):
@@ -58,21 +61,26 @@ class Supervised:
         """Refuse data that is unfit as a whole."""
 
     def trainer(
-        self, model: Any, arguments: dict[str, Any], training: Selection, evaluation: Selection | None, budget: int
+        self,
+        model: TrainableModel,
+        arguments: dict[str, Any],
+        training: Selection,
+        evaluation: Selection | None,
+        cache_bytes: int,
     ) -> RunTrainer:
-        """`arguments` are those of `TrainingArguments`, and `budget` is the bytes of features to keep."""
+        """`arguments` are those of `TrainingArguments`, and `cache_bytes` is the bytes of features to keep."""
         config, collator = on_one_gpu(TrainingArguments(**arguments)), self._collator()
         trainer = RunTrainer(model, config, collator, training, evaluation, self.processor)  # type: ignore[arg-type]
         # Where weights are sharded, all processes must run the same encoders.
         if not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
-            collator.frozen = FeatureCache(model, budget).attach().modalities
+            collator.frozen = FeatureCache(model, cache_bytes).attach().modalities
         return trainer
 
     def _collator(self) -> ItemCollator:
         return _LossCollator(self.processor, self.settings.max_length, self.settings.packing, match_inference=True)
 
 
-def on_one_gpu(config: Any) -> Any:
+def on_one_gpu(config: Config) -> Config:
     """One process spreads the model over its GPUs. `DataParallel` would cut media apart from its examples."""
     config._n_gpu = min(config.n_gpu, 1)
     return config

@@ -2,9 +2,12 @@
 
 import inspect
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any, ClassVar
 
 import datasets
+import torch
+from peft import PeftModel
 from transformers import Trainer
 
 from ...loading.load import load_processor
@@ -17,27 +20,27 @@ from ..feature_cache import FeatureCache, FrozenItem
 
 
 class MediaTrainer(Trainer):
-    """It comes before TRL's class among the bases."""
+    """The shared part of both trainers. It comes before TRL's class among their bases."""
 
-    reads_all_media = True  # The model then does not refuse the columns that TRL would drop.
-    # The arguments, and the settings of the config, with which TRL would go around the media.
+    # The arguments, and the settings of the config, with which TRL would bypass the media.
     unsupported: ClassVar[tuple[str, ...]]
-    ref_model: Any
+    ref_model: torch.nn.Module | None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
-        model, settings = given["model"], given.get("args")
+        arguments = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
+        model, config = arguments["model"], arguments.get("args")
         if not isinstance(unwrap(model), MultimodalForCausalLM):
             raise InputError(f"`model` is a {type(model).__name__}. Pass the model that `polyvlm.load` gives.")
-        if name := next((name for name in self.unsupported if given.get(name) or getattr(settings, name, None)), None):
-            raise InputError(f"`{name}` does not go with polyvlm's {type(self).__name__}. Leave it out.")
-        self.processor = as_multimodal(given.get("processing_class") or load_processor(model.name_or_path))
-        rows = given.get("train_dataset")
+        for name in self.unsupported:
+            if arguments.get(name) or getattr(config, name, None):
+                raise InputError(f"`{name}` does not go with polyvlm's {type(self).__name__}. Leave it out.")
+        self.processor = as_multimodal(arguments.get("processing_class") or load_processor(model.name_or_path))
+        arguments["processing_class"] = self.processor
+        rows = arguments.get("train_dataset")
         is_foreign = rows is not None and not isinstance(rows, datasets.Dataset | datasets.IterableDataset)
         if is_foreign:  # TRL insists on its own type, and then only looks at the first row.
-            given["train_dataset"] = datasets.Dataset.from_list([{"prompt": [{"role": "user", "content": ""}]}])
-        given["processing_class"] = self.processor
-        super().__init__(**given)
+            arguments["train_dataset"] = datasets.Dataset.from_list([{"prompt": [{"role": "user", "content": ""}]}])
+        self._set_up(arguments, has_adapter=isinstance(model, PeftModel) or bool(arguments.get("peft_config")))
         if is_foreign:
             self.train_dataset = rows
         self.args.remove_unused_columns = False
@@ -45,6 +48,15 @@ class MediaTrainer(Trainer):
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:  # All processes must then run the same encoders.
             self.feature_cache.modalities = frozenset()
 
+    def _set_up(self, arguments: dict[str, Any], has_adapter: bool) -> None:
+        """Call TRL's constructor. Without an adapter, a subclass supplies the reference model first."""
+        super().__init__(**arguments)
+
     def _features(self, items: Sequence[FrozenItem]) -> list[Features]:
         with self.accelerator.autocast():
             return self.feature_cache.features(items)
+
+
+def frozen_copy(model: torch.nn.Module) -> torch.nn.Module:
+    """The reference model for full fine-tuning. TRL would load one by name, and get transformers' class."""
+    return deepcopy(model).requires_grad_(False).eval()

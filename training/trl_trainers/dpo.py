@@ -13,7 +13,7 @@ from ...processors.core.messages import Media, media_of, parse_messages
 from ...processors.core.sequences import TokenSequence
 from ...utils.errors import located
 from ..feature_cache import ItemCollator
-from .base import MediaTrainer
+from .base import MediaTrainer, frozen_copy
 
 
 class PreferenceCollator(ItemCollator):
@@ -35,7 +35,7 @@ class PreferenceCollator(ItemCollator):
 
         def shared(part: str | Media) -> str | Media:
             """The chosen conversation's own item, so that its file is read and prepared once."""
-            return next((one for one in loaded if isinstance(part, Media) and is_same_media(one, part)), part)
+            return next((media for media in loaded if isinstance(part, Media) and is_same_media(media, part)), part)
 
         rejected = [message | {"content": list(map(shared, message["content"]))} for message in rejected]
         options = {name: pair.get(name) for name in ("tools", "chat_template_kwargs")}
@@ -61,6 +61,11 @@ class DPOTrainer(MediaTrainer, trl.DPOTrainer):
         collator = PreferenceCollator(self.processor, self.args.max_length, match_inference=True)  # type: ignore[attr-defined]
         collator.frozen = self.feature_cache.modalities
         self.data_collator: Any = collator
+
+    def _set_up(self, arguments: dict[str, Any], has_adapter: bool) -> None:
+        if not has_adapter and arguments.get("ref_model") is None:
+            arguments["ref_model"] = frozen_copy(arguments["model"])
+        super()._set_up(arguments, has_adapter)
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         return dataset

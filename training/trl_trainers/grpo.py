@@ -1,6 +1,7 @@
 """`polyvlm.GRPOTrainer`."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import groupby, islice
 from pathlib import Path
@@ -8,20 +9,20 @@ from typing import Any
 
 import torch
 import trl
-from trl.trainer.utils import RepeatSampler
+from trl.models import prepare_deepspeed, prepare_fsdp
+from trl.trainer.utils import RepeatSampler, add_fused_lm_head
 
-from ...configs.base import MEDIA_KEYS
 from ...data.layouts import Example, options_of, question_of, read_example
 from ...modeling.core.spans import Features, encoder_outputs_of
-from ...processors.core.messages import parse_messages, sources_of
+from ...processors.core.messages import LISTED_KEYS, parse_messages, sources_of
 from ...processors.core.processor import MultimodalProcessor
 from ...processors.core.sequences import TokenSequence, pad_sequences
 from ...processors.core.unread import refuse_unread_media
 from ...utils.errors import InputError, located
 from ..feature_cache import take_frozen
-from .base import MediaTrainer
+from .base import MediaTrainer, frozen_copy
 
-_READ = ("prompt", "tools", "chat_template_kwargs", *MEDIA_KEYS)
+_READ = ("prompt", "tools", "chat_template_kwargs", *LISTED_KEYS)
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,24 @@ class GRPOTrainer(MediaTrainer, trl.GRPOTrainer):
     chat_template_kwargs: Any
     _rows: Sequence[Mapping[str, Any]] = ()
     _prompts: Sequence[_Prompt] = ()  # One for each sequence of the batch that TRL is working on.
+
+    def _set_up(self, arguments: dict[str, Any], has_adapter: bool) -> None:
+        """TRL takes no reference model as an argument, and loads none while `beta` is 0."""
+        config = arguments.get("args")
+        if has_adapter or config is None or not config.beta:
+            return super()._set_up(arguments, has_adapter)
+        reference, without_reference = frozen_copy(arguments["model"]), copy(config)
+        without_reference.beta, without_reference.sync_ref_model = 0.0, False
+        super()._set_up(arguments | {"args": without_reference}, has_adapter)
+        self.beta = without_reference.beta = config.beta
+        add_fused_lm_head(reference, temperature=config.temperature, cast_lm_head_to_fp32=config.cast_lm_head_to_fp32)
+        if self.is_deepspeed_enabled or self.is_fsdp_enabled:
+            prepare = prepare_deepspeed if self.is_deepspeed_enabled else prepare_fsdp
+            self.ref_model = prepare(reference, self.accelerator)
+        else:
+            self.ref_model = self.accelerator.prepare_model(reference, evaluation_mode=True)
+        if config.sync_ref_model:
+            self.add_callback(trl.SyncRefModelCallback(self.ref_model, self.accelerator))
 
     def _example_of(self, row: Mapping[str, Any]) -> Example:
         """The other columns are for the reward functions."""
@@ -103,8 +122,8 @@ class GRPOTrainer(MediaTrainer, trl.GRPOTrainer):
         batch = super()._generate_and_score_completions([{"prompt": row["prompt"]} for row in inputs])
         return batch | {"prompts": prompts}  # TRL shuffles and splits a list with the tensors.
 
-    def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], None, dict[str, Any]]:
-        return [prompt.sequence.ids for prompt in self._prompts], None, {}
+    def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], None]:
+        return [prompt.sequence.ids for prompt in self._prompts], None
 
     def _prepare_input(self, data: Any) -> Any:
         """The arguments of `generate` pass through here last."""
@@ -133,7 +152,7 @@ class GRPOTrainer(MediaTrainer, trl.GRPOTrainer):
 
 
 class _ResumableSampler(RepeatSampler):
-    """TRL's order depends on the epochs that this process has run, and so would change when a run resumes."""
+    """Seeds each epoch's order by its number. Stored runs began with this order, and must resume with it."""
 
     def set_epoch(self, epoch: int) -> None:
         if self.shuffle:

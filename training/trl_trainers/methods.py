@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +11,13 @@ from ...data.checks import Selection
 from ...data.dataset import Purpose
 from ...data.layouts import Example, question_of, references_of
 from ...evaluation.metrics import METRICS, score_reply
-from ...loading.load import base_of
 from ...processors.core.processor import MultimodalProcessor
 from ...processors.core.sequences import TokenSequence
 from ...utils.errors import InputError
 from ..rewards import EXAMPLE, check_arguments, load_reward
 from ..settings import Settings
 from ..supervised import RunTrainer, Supervised, on_one_gpu
+from ..trainable import TrainableModel
 from .dpo import DPOTrainer, PreferenceCollator
 from .grpo import GRPOTrainer, encode_prompt
 
@@ -27,10 +26,10 @@ _REFERENCE = "ref"  # TRL's name for its frozen copy of the adapter.
 
 class _TrlRunTrainer(RunTrainer):
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        """An export writes the card."""
+        """`polyvlm export` writes the model card."""
 
     def _send_telemetry(self) -> None:
-        """The command reports to no one."""
+        """The command sends no telemetry."""
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         """A run that resumes makes the reference again, from the model that it began with."""
@@ -48,13 +47,6 @@ class _GRPOTrainer(_TrlRunTrainer, GRPOTrainer):
         return row[EXAMPLE]
 
 
-def _prepared(trainer: Any, settings: Settings, budget: int) -> RunTrainer:
-    trainer.feature_cache.budget = budget
-    if _REFERENCE in getattr(trainer.model, "peft_config", ()) and not base_of(settings.model):
-        trainer.model.delete_adapter(_REFERENCE)  # A new adapter changes nothing, so the base is the reference.
-    return trainer
-
-
 class Preferences(Supervised):
     @property
     def purpose(self) -> Purpose:
@@ -64,13 +56,19 @@ class Preferences(Supervised):
         return PreferenceCollator(self.processor, match_inference=True).sequences(example)
 
     def trainer(
-        self, model: Any, arguments: dict[str, Any], training: Selection, evaluation: Selection | None, budget: int
+        self,
+        model: TrainableModel,
+        arguments: dict[str, Any],
+        training: Selection,
+        evaluation: Selection | None,
+        cache_bytes: int,
     ) -> RunTrainer:
         settings = self.settings
         config = on_one_gpu(trl.DPOConfig(**arguments, beta=settings.beta or 0, max_length=settings.max_length))
-        reference = deepcopy(model).requires_grad_(False).eval() if settings.full else None
         data = {"train_dataset": training, "eval_dataset": evaluation, "processing_class": self.processor}
-        return _prepared(_DPOTrainer(model, reference, config, **data), settings, budget)
+        trainer = _DPOTrainer(model, args=config, **data)
+        trainer.feature_cache.budget = cache_bytes
+        return trainer
 
 
 class Rewards(Supervised):
@@ -97,7 +95,12 @@ class Rewards(Supervised):
                 check_arguments(name, reward, columns)
 
     def trainer(
-        self, model: Any, arguments: dict[str, Any], training: Selection, evaluation: Selection | None, budget: int
+        self,
+        model: TrainableModel,
+        arguments: dict[str, Any],
+        training: Selection,
+        evaluation: Selection | None,
+        cache_bytes: int,
     ) -> RunTrainer:
         """TRL counts replies where the command counts examples. A batch's groups are sampled together."""
         settings, group = self.settings, self.settings.num_generations or 1
@@ -113,9 +116,10 @@ class Rewards(Supervised):
             "disable_dropout": True,
             "pad_to_multiple_of": None,
         }
-        config, rows = on_one_gpu(trl.GRPOConfig(**arguments)), [one and _Rows(one) for one in (training, evaluation)]
+        config, rows = on_one_gpu(trl.GRPOConfig(**arguments)), (_Rows(training), evaluation and _Rows(evaluation))
         trainer = _GRPOTrainer(model, list(self.rewards.values()), config, *rows, self.processor)
-        return _prepared(trainer, settings, budget)
+        trainer.feature_cache.budget = cache_bytes
+        return trainer
 
 
 @dataclass
