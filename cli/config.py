@@ -10,7 +10,7 @@ from typer import Context
 
 from ..utils.errors import InputError, located
 
-_NOT_STORED = ("config", "overwrite", "recompute")
+_NOT_STORED = ("config", "overwrite")
 # A flag for one of these sets aside the file's value for the other.
 _ALTERNATIVES = (("epochs", "max_steps"), ("eval_split", "eval_data"))
 

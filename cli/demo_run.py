@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..hub_upload.export import export
 from ..loading.load import load
+from ..processors.core.task import Task
 from ..training import demo as digits
 from ..training.run_folder import RunFolder
 from ..utils.defaults import DEFAULT_MODEL
@@ -42,7 +43,7 @@ def run_demo(out: Path, steps: int, test_digits: int, overwrite: bool) -> None:
 def _score(source: str | Path, questions: Sequence[digits.Question], moment: str) -> tuple[list[str], float]:
     """The replies of the model `source` and the share of right ones, which is also printed."""
     model, processor = load(source, dtype="float32")
-    replies = digits.ask(model, processor.with_defaults(digits.PROCESSOR_KWARGS), questions)
+    replies = digits.ask(model, processor.with_task(Task(processor_kwargs=digits.PROCESSOR_KWARGS)), questions)
     shown = list(with_bar(replies, "Asking", len(questions)))
     right, count = sum(map(digits.Question.is_answered_by, questions, shown)), len(questions)
     print(f"Accuracy {moment} training: {right / count:.1%} ({right} of {count} unseen digits)", flush=True)

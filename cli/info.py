@@ -19,8 +19,10 @@ _TOKENS_PER_LABEL = 8
 
 def info(
     model: options.Model,
-    tokens: Annotated[int, Option(min=1, help="The tokens of an example, for the estimate of training.")] = 1024,
-    batch_size: Annotated[int, Option(min=1, help="The examples of a batch, for the same.")] = TRAINING_BATCH_SIZE,
+    tokens: Annotated[int, Option(min=1, help="Tokens per example, for the training estimate.")] = 1024,
+    batch_size: Annotated[
+        int, Option(min=1, help="Examples per batch, for the training estimate.")
+    ] = TRAINING_BATCH_SIZE,
 ) -> None:
     """Show a model's family, modalities, parameters and memory, without loading its weights."""
     import torch
@@ -30,8 +32,8 @@ def info(
     from ..modeling.layers.parts import parameters_per_part
     from ..modeling.quantization.fp8 import method_of
     from ..modeling.quantization.plan import memory
-    from ..training.fitting import in_units
-    from ..training.memory import BatchSize, MemoryModel, Plan
+    from ..training.memory import BatchSize, MemoryModel, Workload
+    from ..training.memory_check import in_units
     from ..training.settings import Settings
 
     config = load_config(model)
@@ -51,11 +53,11 @@ def info(
 
     settings, device = Settings(model, full=True).completed(), torch.accelerator.current_accelerator(True)
     batch = BatchSize(batch_size * tokens, batch_size * tokens // _TOKENS_PER_LABEL)
-    plan = Plan(settings, batch, False, device or torch.device("cpu"))
+    workload = Workload(settings, batch, False, device or torch.device("cpu"))
     print(
         f"\nPeak of `polyvlm train` here, estimated for {batch_size} examples of {tokens:,} tokens in {settings.dtype}"
     )
     print(f"  {'':<10}{'plain':>17}{'checkpointing':>17}")
     for name, changes in _METHODS.items():
-        plans = (replace(plan.changed(**changes), checkpointing=is_on) for is_on in (False, True))
-        print(f"  {name:<10}" + "".join(f"{in_units(estimates.estimate(one).total):>17}" for one in plans))
+        workloads = (replace(workload.changed(**changes), checkpointing=is_on) for is_on in (False, True))
+        print(f"  {name:<10}" + "".join(f"{in_units(estimates.estimate(work).total):>17}" for work in workloads))

@@ -88,12 +88,12 @@ def train(
     keep: Annotated[int, option(_RUN, "How many checkpoints to keep.", min=1)] = 3,
     workers: Annotated[int, option(_RUN, "Extra processes that check and prepare examples.", min=0)] = 0,
     gradient_checkpointing: Annotated[bool | None, option(_RUN, "Save memory for time. Default: on a GPU.")] = None,
-    recompute: Annotated[bool | None, Option(hidden=True)] = None,
     feature_cache: Annotated[float, option(_RUN, "GiB of frozen encoders' features to keep.", min=0, max=2**20)] = 4,
     report_to: Annotated[list[str] | None, option(_RUN, "Trackers to log to, such as tensorboard or wandb.")] = None,
     overwrite: Annotated[bool, option(_RUN, "Start again, replacing the run or model in DIR.", "--overwrite")] = False,
 ) -> None:
     """Fine-tune a model on replies, preferences or a reward. After an interruption, the same command resumes."""
+    from ..training.plan import RunData
     from ..training.rewards import parse_rewards
     from ..training.run import Run
     from ..training.run_folder import PLOT
@@ -102,13 +102,13 @@ def train(
     values: dict[str, Any] = locals() | overridden(context)
     values |= {"processor_kwargs": options.parse_processor_kwargs(processor_kwargs), "parts": parts or None}
     values |= {"columns": columns or None, "metrics": metric or None}
-    values["gradient_checkpointing"] = checkpointing = gradient_checkpointing if recompute is None else recompute
     values["rewards"] = values["reward"] = parse_rewards(reward or ()) or None
     chosen = {field.name: values[field.name] for field in fields(Settings) if field.name in values}
     chosen["method"] = None if method == "sft" else method
     settings = Settings(**chosen)
     out = out.expanduser()
-    run = Run(settings, out, keep, workers, checkpointing, feature_cache, report_to or (), as_config(context, values))
-    if run.execute(data, values["eval_data"], media_root, skip_bad_rows, overwrite, split):
+    arguments = as_config(context, values)
+    run = Run(settings, out, keep, workers, gradient_checkpointing, feature_cache, report_to or (), arguments)
+    if run.execute(RunData(data, values["eval_data"], media_root, split, skip_bad_rows), overwrite):
         print(f"Done. The result is in {out}, and {out / PLOT} shows the {'loss' if method == 'sft' else 'curves'}.")
         print("Try it:", shlex.join(["polyvlm", "chat", str(out), *(["--quantize", quantize] if quantize else [])]))

@@ -12,7 +12,7 @@ from ..evaluation.metrics import METRICS
 from ..utils.atomic_files import replacing
 from ..utils.distributed import on_main, processes, say
 from ..utils.errors import InputError
-from .checkpoints import seal
+from .checkpoints import mark_complete
 from .plot import CURVES, save_plot
 from .run_folder import PLOT, RunFolder
 from .settings import Settings
@@ -21,7 +21,7 @@ _LINES = 50  # About how often a run prints its loss.
 
 
 class Checkpoints(TrainerCallback):
-    """Seals each checkpoint once all processes have written theirs, and only then removes older ones."""
+    """Marks a checkpoint as complete once all processes have written to it, and only then removes older ones."""
 
     def __init__(self, folder: RunFolder, keep: int, settings: Settings) -> None:
         self.folder, self.keep, self.settings = folder, keep, settings
@@ -46,12 +46,12 @@ class Checkpoints(TrainerCallback):
     def _complete(self, state: TrainerState) -> None:
         with replacing(self.folder.path / PLOT) as draft:
             save_plot(state.log_history, state.max_steps, self.settings.method, draft)
-        seal(self.folder.path / f"checkpoint-{state.global_step}")
+        mark_complete(self.folder.path / f"checkpoint-{state.global_step}")
         self.folder.prune(state.global_step, self.keep, self.settings.metrics)
 
 
 class Display(TrainerCallback):
-    """Lines with the method's curves and, at a terminal, a bar."""
+    """Prints the values of the method's curves, and shows a progress bar at a terminal."""
 
     def __init__(self, done: int, steps: int, method: str | None) -> None:
         console = Console()
@@ -60,7 +60,7 @@ class Display(TrainerCallback):
         self.bar = Progress(*columns, console=console, transient=True, disable=hidden, speed_estimate_period=3600)
         self.task = self.bar.add_task("Training", total=steps, completed=done)
         self.curves = CURVES[method]
-        self.logs: list[dict[str, Any]] = []
+        self.logs: list[dict[str, float]] = []
         self.next_line = 0.0
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
@@ -80,7 +80,7 @@ class Display(TrainerCallback):
             say(f"{step}  {self._means(self.logs)}  epoch {state.epoch:.2f}  rate {logs['learning_rate']:.2e}")
             self.logs, self.next_line = [], state.global_step + state.max_steps / _LINES
 
-    def _means(self, logs: list[dict[str, Any]], prefix: str = "") -> str:
-        values = {name: [one.get(prefix + key) for one in logs] for key, name in self.curves.items()}
-        known = {name: [one for one in found if one is not None] or [math.nan] for name, found in values.items()}
+    def _means(self, logs: list[dict[str, float]], prefix: str = "") -> str:
+        values = {name: [entry.get(prefix + key) for entry in logs] for key, name in self.curves.items()}
+        known = {name: [value for value in found if value is not None] or [math.nan] for name, found in values.items()}
         return "  ".join(f"{name} {fmean(found):.4f}" for name, found in known.items())

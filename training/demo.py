@@ -64,13 +64,15 @@ def write_dataset(questions: Sequence[Question], folder: Path) -> Path:
 
 def train(folder: Path, steps: int) -> RunFolder:
     """Do what `polyvlm train` does with the training split, in `folder`. An interrupted run resumes."""
-    from .run import Run  # Importing `Trainer` takes seconds that other commands need not wait.
+    # These import `Trainer`, which takes seconds that other users of this module need not wait.
+    from .plan import RunData
+    from .run import Run
 
     settings = Settings(
         DEFAULT_MODEL, parts=PARTS, max_steps=steps, batch_size=8, accumulate=1, processor_kwargs=PROCESSOR_KWARGS
     )
     run = Run(settings, folder / f"run-{steps}", keep=1)
-    run.execute(write_dataset(load_digits("train"), folder / "digits"))
+    run.execute(RunData(write_dataset(load_digits("train"), folder / "digits")))
     return run.folder
 
 

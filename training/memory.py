@@ -22,7 +22,7 @@ _TRAINED_BYTES = 12  # A float32 gradient and AdamW's two moments.
 
 
 class BatchSize(NamedTuple):
-    """What a batch holds, or one example."""
+    """The size of a batch, or of one example."""
 
     tokens: int = 0
     labels: int = 0
@@ -30,7 +30,7 @@ class BatchSize(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Workload:
     """Everything besides the model that decides a run's memory."""
 
     settings: Settings
@@ -39,12 +39,12 @@ class Plan:
     device: torch.device
     shards: int = 1  # The processes that FSDP divides the weights among.
 
-    def changed(self, **settings: Any) -> "Plan":
+    def changed(self, **settings: Any) -> "Workload":
         return replace(self, settings=replace(self.settings, **settings))
 
 
 class Estimate(NamedTuple):
-    """In bytes. The activations are the least certain."""
+    """The parts of the peak memory, in bytes. The activations are the least certain."""
 
     program: float
     weights: float
@@ -62,18 +62,13 @@ class MemoryModel:
             self.model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         self.sizes = {width: memory(self.model, width) for width in (2, 4)}
         quantization = getattr(config, "quantization_config", None) or {}
-        bits = (
-            8
-            if quantization.get("load_in_8bit")
-            else 4
-            if quantization.get("load_in_4bit")
-            else quantization.get("bits")
-        )
+        flagged = next((bits for bits in (8, 4) if quantization.get(f"load_in_{bits}bit")), None)
+        bits = flagged or quantization.get("bits")
         self.stored = {4: "4-bit", 8: "8-bit"}.get(bits or 0, "bfloat16")
         self.parts = part_of_each_weight(self.model, head="language")
 
-    def estimate(self, plan: Plan) -> Estimate:
-        settings = plan.settings
+    def estimate(self, workload: Workload) -> Estimate:
+        settings = workload.settings
         parts = settings.parts or (set(self.parts.values()) if settings.full else DEFAULT_PARTS)
         width = 4 if settings.dtype == Precision.float32 else 2
         sizes = self.sizes[4 if settings.full else width]
@@ -87,42 +82,48 @@ class MemoryModel:
             shapes = (weight.shape for module in modules for weight in module.parameters() if weight.ndim > 1)
             trained = sum((settings.rank or RANK) * shape[:-2].numel() * sum(shape[-2:]) for shape in shapes)
             weights += 4 * trained
-        towers = self._towers(plan, is_trained=not {"vision", "audio"}.isdisjoint(parts))
-        activations = width * (self._decoder(plan) + towers) + 4 * (self._logits(plan) + plan.batch.media_values)
-        program = _CPU_PROGRAM if plan.device.type == "cpu" else _GPU_PROGRAM
-        return Estimate(program, weights / plan.shards, _TRAINED_BYTES * trained / plan.shards, activations)
+        towers = self._towers(workload, is_trained=not {"vision", "audio"}.isdisjoint(parts))
+        activations = width * (self._decoder(workload) + towers) + 4 * (
+            self._logits(workload) + workload.batch.media_values
+        )
+        program = _CPU_PROGRAM if workload.device.type == "cpu" else _GPU_PROGRAM
+        return Estimate(program, weights / workload.shards, _TRAINED_BYTES * trained / workload.shards, activations)
 
-    def _decoder(self, plan: Plan) -> float:
+    def _decoder(self, workload: Workload) -> float:
         """A layer keeps about ten values for each unit of its width, and four for each of its MLP's."""
         text = self.model.config.get_text_config()
         experts = getattr(text, "num_experts_per_tok", None)
         inner = experts * text.moe_intermediate_size if experts else text.intermediate_size
         layer = 10 * text.hidden_size + 4 * inner
-        sampled = (plan.settings.max_new_tokens or 0) * plan.settings.batch_size * (plan.settings.method == "grpo")
-        return (plan.batch.tokens + sampled) * _kept(
-            [layer] * text.num_hidden_layers, text.hidden_size, plan.checkpointing
+        sampled = (
+            (workload.settings.max_new_tokens or 0)
+            * workload.settings.batch_size
+            * (workload.settings.method == "grpo")
+        )
+        return (workload.batch.tokens + sampled) * _kept(
+            [layer] * text.num_hidden_layers, text.hidden_size, workload.checkpointing
         )
 
-    def _towers(self, plan: Plan, is_trained: bool) -> float:
+    def _towers(self, workload: Workload, is_trained: bool) -> float:
         """Media is counted as if it all went through the tower for images."""
-        if "image" not in self.model.config.loaded_modalities or not plan.batch.media_values:
+        if "image" not in self.model.config.loaded_modalities or not workload.batch.media_values:
             return 0
         tower = self.model.get_encoder("image")
         blocks = [block for block in tower.used_blocks() if isinstance(block, EncoderBlock)]
-        embedding = next(one for one in tower.modules() if isinstance(one, nn.Linear | nn.Conv2d | nn.Conv3d))
+        embedding = next(layer for layer in tower.modules() if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d))
         width, patch = len(embedding.weight), embedding.weight[0].numel()
         inner = max(max(weight.shape) for weight in blocks[0].mlp.parameters())
-        layer, positions = 8 * width + 2 * inner, plan.batch.media_values / patch
+        layer, positions = 8 * width + 2 * inner, workload.batch.media_values / patch
         if is_trained:
-            return positions * _kept([layer] * len(blocks), width, plan.checkpointing)
-        return 3 * positions * width + min(positions, chunk_tokens(plan.device)) * layer
+            return positions * _kept([layer] * len(blocks), width, workload.checkpointing)
+        return 3 * positions * width + min(positions, chunk_tokens(workload.device)) * layer
 
-    def _logits(self, plan: Plan) -> float:
-        """With their log-softmax and its gradient."""
-        at_once = plan.batch.labels if plan.settings.full else chunk_tokens(plan.device) // HEAD_SHARE
-        return 3 * min(plan.batch.labels, at_once) * self.model.config.get_text_config().vocab_size
+    def _logits(self, workload: Workload) -> float:
+        """The values in the logits, their log-softmax and its gradient."""
+        at_once = workload.batch.labels if workload.settings.full else chunk_tokens(workload.device) // HEAD_SHARE
+        return 3 * min(workload.batch.labels, at_once) * self.model.config.get_text_config().vocab_size
 
 
 def _kept(layers: list[int], width: int, checkpointing: bool) -> float:
-    """For one token. The layer whose backward pass is running takes its share once more."""
+    """The values kept for one token. The layer whose backward pass is running counts twice."""
     return (len(layers) * width + layers[0] if checkpointing else sum(layers)) + layers[0]

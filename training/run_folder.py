@@ -4,20 +4,19 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from ..loading.run_record import RECORD, DataFile, RunRecord
 from ..utils.atomic_files import locked, replacing, write_json
 from ..utils.checkpoint_files import read_json
 from ..utils.errors import InputError
-from .checkpoints import CONFIGS, copy_model, is_whole, list_checkpoints
+from .checkpoints import CONFIGS, copy_model, is_complete, list_checkpoints
 from .scoring import best_step
-from .settings import CUSTOMARY_LEARNING_RATE
 
-FORMAT = 1
-RECORD = "training.json"
 CONFIG = "training.yaml"
 SKIPPED = "skipped-rows.json"
 PLOT = "loss.png"
@@ -25,6 +24,7 @@ Errors = dict[str, dict[int, str]]  # For `data` and `eval_data`, what is wrong 
 Checksums = dict[str, list[int]]  # For the same two, a checksum of each example's media files.
 _MEDIA = "media-checksums.json"
 _LOCK = ".lock"
+_REMEDY = "Choose another `--out`, or pass `--overwrite` to start again there."
 # What would mix with a new run's files: an earlier run's, or another model's weights and processor.
 _REPLACED = (
     *(RECORD, CONFIG, SKIPPED, _MEDIA, PLOT, *CONFIGS, "generation_config.json"),
@@ -32,6 +32,14 @@ _REPLACED = (
     *("*processor_config.json", "chat_template.j*", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json"),
 )
+
+
+@dataclass(frozen=True)
+class CheckedData:
+    """What the check of the data found. The folder keeps it, so a run resumes without checking again."""
+
+    skipped: Errors
+    checksums: Checksums
 
 
 class RunFolder:
@@ -53,47 +61,46 @@ class RunFolder:
                 with suppress(OSError):
                     self.path.rmdir()
 
-    def earlier_run(self, new_record: dict[str, Any]) -> dict[str, Any] | None:
-        """The record of the run that `new_record` continues, or None if there is nothing to lose. Else it refuses."""
+    def earlier_run(self) -> RunRecord | None:
+        """The record of the run here, or None if there is nothing to lose. A folder with other files is refused."""
         if all(path.name in (_LOCK, f".{RECORD}.draft") for path in self.path.iterdir()):
             return None
-        remedy = "Choose another `--out`, or pass `--overwrite` to start again there."
-        try:
-            record = json.loads((self.path / RECORD).read_bytes())
-            if record["format"] != FORMAT:
-                raise InputError(f"{self.path} holds a run of another version of polyvlm. {remedy}")
-            if not record["results"] and not list_checkpoints(self.path):
-                return None
-            changes = _changes(record, new_record)
-        except InputError:
-            raise
-        except (OSError, ValueError, LookupError, TypeError):
-            raise InputError(f"{self.path} exists and is not empty. {remedy}") from None
+        with suppress(InputError):
+            if record := RunRecord.read(self.path):
+                return record if record.results or list_checkpoints(self.path) else None
+        raise InputError(f"{self.path} exists and is not empty. {_REMEDY}")
+
+    def require_same_settings(self, earlier: RunRecord, settings: dict[str, Any]) -> None:
+        changes = [
+            f"{name.replace('_', '-')} {json.dumps(earlier.settings.get(name))} (now {json.dumps(value)})"
+            for name, value in settings.items()
+            if earlier.settings.get(name) != value  # A setting that an earlier release lacks is None by default.
+        ]
         if changes:
-            then = "To train its result further, pass it as MODEL." if record["results"] else "To resume, undo that."
-            raise InputError(f"{self.path} holds a run with {', '.join(changes)}. {then} {remedy}")
-        return record
+            self._refuse(earlier, ", ".join(changes))
 
-    def has_earlier_default_rate(self) -> bool:
-        """Whether the run here has the rate that was the default for every model, and does not say that it chose it."""
-        with suppress(OSError, ValueError, LookupError, TypeError):  # `earlier_run` reports a damaged record.
-            record = json.loads((self.path / RECORD).read_bytes())
-            return record["settings"]["learning_rate"] == CUSTOMARY_LEARNING_RATE and record.get("default_rate", True)
-        return False
+    def require_same_data(self, earlier: RunRecord, data: DataFile | None, eval_data: DataFile | None) -> None:
+        for name, before, now in (("data", earlier.data, data), ("eval-data", earlier.eval_data, eval_data)):
+            if (before and before["sha256"]) != (now and now["sha256"]):
+                self._refuse(earlier, f"other {name} than now")
 
-    def start(self, record: dict[str, Any], config: dict[str, Any], skipped: Errors, checksums: Checksums) -> None:
+    def _refuse(self, earlier: RunRecord, difference: str) -> None:
+        advice = "To train its result further, pass it as MODEL." if earlier.results else "To resume, undo that."
+        raise InputError(f"{self.path} holds a run with {difference}. {advice} {_REMEDY}")
+
+    def start(self, record: RunRecord, config: dict[str, Any], checked: CheckedData) -> None:
         """Remove an earlier model and its checkpoints. Other files stay."""
         self._remove_model()
         for checkpoint in list_checkpoints(self.path).values():
             shutil.rmtree(checkpoint)
-        write_json(self.path / RECORD, record)
+        record.write(self.path)
         if config:
             with replacing(self.path / CONFIG) as draft:
                 draft.write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
-        if any(skipped.values()):
-            write_json(self.path / SKIPPED, skipped)
-        if any(map(any, checksums.values())):
-            write_json(self.path / _MEDIA, checksums)
+        if any(checked.skipped.values()):
+            write_json(self.path / SKIPPED, checked.skipped)
+        if any(map(any, checked.checksums.values())):
+            write_json(self.path / _MEDIA, checked.checksums)
 
     def replace_model(self, source: Path) -> None:
         """Move the files of `source` here, in the place of an earlier model's. Other files stay."""
@@ -108,55 +115,41 @@ class RunFolder:
 
     def add_results(self, results: dict[str, float]) -> None:
         """Add to a finished run's `results`, which an export's card shows."""
-        record = json.loads((self.path / RECORD).read_bytes())
-        write_json(self.path / RECORD, record | {"results": record["results"] | results})
+        if record := RunRecord.read(self.path):
+            replace(record, results={**(record.results or {}), **results}).write(self.path)
 
-    def skipped_examples(self) -> Errors:
-        listed = json.loads((self.path / SKIPPED).read_bytes())
-        return {name: {int(index): error for index, error in errors.items()} for name, errors in listed.items()}
+    def checked_data(self, earlier: RunRecord) -> CheckedData:
+        """There are no checksums for a run without media files, or for one that an early release began."""
+        listed = json.loads((self.path / SKIPPED).read_bytes()) if earlier.rows["skipped"] else {}
+        skipped = {name: {int(index): error for index, error in errors.items()} for name, errors in listed.items()}
+        return CheckedData(skipped, read_json(self.path, _MEDIA, {}))
 
-    def media_checksums(self) -> Checksums:
-        """There are none for a run without media files, and for one that an early release began."""
-        return read_json(self.path, _MEDIA, {})
-
-    def last_whole_checkpoint(self) -> tuple[int, Path | None]:
+    def last_complete_checkpoint(self) -> tuple[int, Path | None]:
         checkpoints = reversed(list_checkpoints(self.path).items())
-        return next(((step, path) for step, path in checkpoints if is_whole(path)), (0, None))
+        return next(((step, path) for step, path in checkpoints if is_complete(path)), (0, None))
 
     def history(self, step: int) -> list[dict[str, Any]]:
         """What `Trainer` has logged up to the checkpoint of `step`."""
         return read_json(self.path / f"checkpoint-{step}", "trainer_state.json", {})["log_history"]
 
     def best_step(self, step: int, metrics: list[str] | None) -> int | None:
-        """The best of the whole checkpoints up to `step`, if they were scored."""
-        return best_step(self.history(step), metrics, self._whole_steps(step)) if metrics else None
+        """The best of the complete checkpoints up to `step`, if they were scored."""
+        return best_step(self.history(step), metrics, self._complete_steps(step)) if metrics else None
 
     def prune(self, step: int, keep: int, metrics: list[str] | None) -> None:
-        """Keep the last `keep` whole checkpoints up to `step`, and the best."""
-        kept = {*self._whole_steps(step)[-keep:], self.best_step(step, metrics)}
+        """Keep the last `keep` complete checkpoints up to `step`, and the best."""
+        kept = {*self._complete_steps(step)[-keep:], self.best_step(step, metrics)}
         for number, checkpoint in list_checkpoints(self.path).items():
             if number not in kept:
                 shutil.rmtree(checkpoint)
 
-    def _whole_steps(self, last: int) -> list[int]:
-        return [step for step, path in list_checkpoints(self.path).items() if step <= last and is_whole(path)]
+    def _complete_steps(self, last: int) -> list[int]:
+        return [step for step, path in list_checkpoints(self.path).items() if step <= last and is_complete(path)]
 
     def has_model(self) -> bool:
         return any(self.path.glob("*.safetensors")) and any((self.path / name).exists() for name in CONFIGS)
 
-    def finish(self, checkpoint: Path, record: dict[str, Any]) -> None:
-        copy_model(checkpoint, self.path)
-        write_json(self.path / RECORD, record)
-
-
-def _changes(record: dict[str, Any], new_record: dict[str, Any]) -> list[str]:
-    before = record["settings"]
-    changes = [
-        f"{name.replace('_', '-')} {json.dumps(before.get(name))} (now {json.dumps(value)})"
-        for name, value in new_record["settings"].items()
-        if before.get(name) != value  # A setting that an earlier release lacks is None by default.
-    ]
-    for name in ("data", "eval_data"):
-        if (record[name] or {}).get("sha256") != (new_record[name] or {}).get("sha256"):
-            changes.append(f"other {name.replace('_', '-')} than now")
-    return changes
+    def finish(self, step: int, record: RunRecord) -> None:
+        """Make the checkpoint of `step` the run's result."""
+        copy_model(self.path / f"checkpoint-{step}", self.path)
+        record.write(self.path)

@@ -1,73 +1,12 @@
-"""The data of `polyvlm train`: checking it with all processes, and dividing it."""
+"""Dividing the data of `polyvlm train` into examples to train on and examples to evaluate on."""
 
 import random
-import sys
 
-from accelerate.utils import gather_object
-from rich.console import Console
-
-from ..data.checks import Encode, Finding, Selection, check_examples, media_checksum
-from ..data.dataset import Examples, list_errors, no_break_note
-from ..utils.distributed import processes, say, with_bar
+from ..data.checks import Selection
+from ..data.dataset import Examples
 from ..utils.errors import InputError
-from .memory import BatchSize
-from .run_folder import Checksums, Errors
+from .run_folder import Errors
 from .settings import Settings
-from .trainable import require_gradient
-
-
-def check_data(
-    datasets: dict[str, Examples], encode: Encode, settings: Settings, workers: int, skip_bad_rows: bool
-) -> tuple[Errors, Checksums, BatchSize]:
-    """Try every example. Returns the errors of the bad ones, the others' checksums, and the largest batch of those."""
-    findings = {name: _check(examples, encode, settings, workers) for name, examples in datasets.items()}
-    errors = {name: {one.position: one.error for one in found if one.error} for name, found in findings.items()}
-    for name, examples in datasets.items():
-        if len(errors[name]) == len(examples):
-            raise InputError(f"every example of {examples.name} is bad. Correct the errors above.")
-    if (count := sum(map(len, errors.values()))) and not skip_bad_rows:
-        raise InputError(f"{count:,} bad example(s), listed above. Correct them, or pass `--skip-bad-rows`.")
-    require_gradient(settings.parts, {modality for one in findings["data"] for modality in one.modalities})
-    largest = sorted(one.size for one in findings["data"])[-settings.batch_size :]
-    checksums = {name: [one.checksum for one in found] for name, found in findings.items()}
-    return errors, checksums, BatchSize(*map(sum, zip(*largest, strict=True)))
-
-
-def check_media(datasets: dict[str, Examples], checksums: Checksums) -> None:
-    """Refuse to resume with media files whose content is not what the run began with."""
-    for name, stored in checksums.items():
-        examples = datasets[name]
-        changed = [
-            index for index, checksum in enumerate(stored) if checksum and checksum != media_checksum(examples[index])
-        ]
-        if changed:
-            raise InputError(
-                f"the media of {len(changed):,} example(s) has changed since this run began; the first is "
-                f"{examples.place(changed[0])}. To resume, undo that. Or pass `--overwrite` to start again."
-            )
-
-
-def _check(examples: Examples, encode: Encode, settings: Settings, workers: int) -> list[Finding]:
-    """Each process takes a share of the examples, and the main one says what they found."""
-    state, console = processes(), Console(stderr=True)
-    indices = range(state.process_index, len(examples), state.num_processes)
-    share = Selection(examples, indices, settings.processor_kwargs)
-    checked = check_examples(share, encode, settings.max_length, workers)
-    findings = sorted(gather_object(list(with_bar(checked, "Checking examples", len(share)))))
-
-    errors = [finding.error for finding in findings if finding.error]
-    longest = max(finding.tokens for finding in findings)
-    cut = sum(finding.tokens > (settings.max_length or longest) for finding in findings)
-    say(
-        f"Checked {len(examples):,} examples of {examples.name}: {len(errors):,} bad."
-        + (f" The longest has {longest:,} tokens." if longest else "")
-        + (f" --max-length cuts {cut:,}." if cut else "")
-    )
-    if odd := [finding.position for finding in findings if finding.no_break_space]:
-        say(no_break_note(examples, odd), sys.stderr)
-    if errors:
-        say(list_errors(errors) if console.is_terminal else "\n".join(errors), sys.stderr)
-    return findings
 
 
 def divide(datasets: dict[str, Examples], skipped: Errors, settings: Settings) -> tuple[Selection, Selection | None]:

@@ -1,7 +1,9 @@
 """Which weights a run trains."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import TypeAlias
+
+from peft import PeftConfig, PeftModel, get_peft_model, load_peft_weights
 
 from ..modeling.core.adapters import fit_vocabulary
 from ..modeling.core.causal_lm import MultimodalForCausalLM
@@ -9,6 +11,8 @@ from ..modeling.layers.parts import part_of_each_weight
 from ..utils.errors import InputError
 from .lora import lora_config
 from .settings import Settings
+
+TrainableModel: TypeAlias = MultimodalForCausalLM | PeftModel
 
 # The modalities whose examples give a part a gradient. Any example reaches the parts that are not here.
 _REACHED_BY = {"vision": {"image", "video"}, "audio": {"audio"}, "connector": {"image", "video", "audio"}}
@@ -20,24 +24,22 @@ def require_gradient(parts: Collection[str] | None, modalities: set[str]) -> Non
         raise InputError(f"no example has media that passes through the parts {list(parts)}. Choose other `--parts`.")
 
 
-def make_trainable(model: Any, settings: Settings, adapter: str | None) -> Any:
+def make_trainable(model: MultimodalForCausalLM, settings: Settings, adapter: str | None) -> TrainableModel:
     """`model` with gradients on what `settings` ask for. `adapter` is one to start from."""
-    from peft import PeftConfig, PeftModel, get_peft_model, load_peft_weights
-
     if adapter is not None:
         fit_vocabulary(model, load_peft_weights(adapter, device="cpu"), PeftConfig.from_pretrained(adapter).to_dict())
-        model = PeftModel.from_pretrained(model, adapter, is_trainable=True)
+        adapted = PeftModel.from_pretrained(model, adapter, is_trainable=True)
         if not settings.full:
-            model.active_peft_config.base_model_name_or_path = model.name_or_path
-            return model
-        model = model.merge_and_unload().requires_grad_(True)
+            adapted.active_peft_config.base_model_name_or_path = model.name_or_path
+            return adapted
+        model = adapted.merge_and_unload().requires_grad_(True)
     if settings.full:
         return model if settings.parts is None else _freeze_others(model, settings.parts)
     options = {"r": settings.rank, "lora_alpha": settings.alpha, "lora_dropout": settings.dropout}
     return get_peft_model(model, lora_config(model, settings.parts or (), **options))
 
 
-def _freeze_others(model: MultimodalForCausalLM, parts: Collection[str]) -> Any:
+def _freeze_others(model: MultimodalForCausalLM, parts: Collection[str]) -> MultimodalForCausalLM:
     part_of = part_of_each_weight(model, head="language")
     if not set(parts) <= (present := set(part_of.values())):
         raise InputError(f"`parts` is {list(parts)}, but this model has the parts: {', '.join(sorted(present))}.")

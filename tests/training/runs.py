@@ -56,16 +56,16 @@ def contents(folder):
 
 
 def interrupt(model, out, options, step):
-    """Train until the checkpoint of `step` is written but not sealed."""
-    seal = callbacks.seal
+    """Train until the checkpoint of `step` is written but not marked as complete."""
+    mark_complete = callbacks.mark_complete
 
-    def seal_or_stop(checkpoint):
+    def mark_or_stop(checkpoint):
         if checkpoint.name == f"checkpoint-{step}":
             raise OSError("stopped")
-        seal(checkpoint)
+        mark_complete(checkpoint)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(callbacks, "seal", seal_or_stop)
+        patch.setattr(callbacks, "mark_complete", mark_or_stop)
         assert train(model, out, options) == 1
 
 

@@ -69,7 +69,9 @@ def test_epochs_the_split_and_the_seed(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", ["--batch-size 1 --accumulate 7", "--packing --recompute", "--workers 1"])
+@pytest.mark.parametrize(
+    "options", ["--batch-size 1 --accumulate 7", "--packing --gradient-checkpointing", "--workers 1"]
+)
 def test_options_that_leave_the_step_as_it_is(onevision, examples, options):
     write_examples(
         "examples.jsonl", [*examples[1:], chat("<video>What?", "Grey.", videos=[write_video("clip.mp4", 2, fps=2)])]

@@ -10,8 +10,8 @@ import polyvlm
 from polyvlm.cli.main import main
 from polyvlm.loading.load import load_config, parse_config
 from polyvlm.training import callbacks, run
-from polyvlm.training.fitting import Fitting
-from polyvlm.training.memory import BatchSize, MemoryModel, Plan
+from polyvlm.training.memory import BatchSize, MemoryModel, Workload
+from polyvlm.training.memory_check import MemoryCheck
 from polyvlm.training.settings import Settings
 
 from ..helpers import read_json
@@ -32,10 +32,9 @@ def test_an_offloaded_model_is_not_trained(model, method, monkeypatch, capsys):
     assert not Path("out").exists()
 
 
-def test_a_run_that_cannot_fit_loads_no_weights(model, monkeypatch, capsys):
+def test_an_estimate_that_exceeds_the_free_memory_only_warns(model, monkeypatch, capsys):
     monkeypatch.setattr(run, "available_memory", lambda: 0.5e9)
-    monkeypatch.delattr(run, "load_model")
-    assert train(model, "out") == 1
+    assert train(model, "out") == 0
     assert re.search(r"needs about 50\d.\d MB more memory than is free. Use a smaller model", capsys.readouterr().err)
 
 
@@ -59,8 +58,10 @@ def test_the_advice_names_only_what_fits(shared):
     model = MemoryModel(parse_config(read_json(shared / "checkpoints/MiniCPM-V-2_6/config.json"), "8B"))
 
     def advice(gigabytes, **settings):
-        plan = Plan(Settings("8B", dtype="bfloat16", **settings), BatchSize(2048, 256), True, torch.device("cuda"))
-        return Fitting(model, plan, gigabytes * 1e9).advice()
+        workload = Workload(
+            Settings("8B", dtype="bfloat16", **settings), BatchSize(2048, 256), True, torch.device("cuda")
+        )
+        return MemoryCheck(model, workload, gigabytes * 1e9).advice()
 
     assert advice(10).startswith("It would fit with: `--quantize 4bit`")
     assert ("--quantize 8bit" in advice(10), "--quantize 8bit" in advice(16)) == (False, True)
@@ -72,7 +73,8 @@ def test_every_family_has_an_estimate_whose_counts_are_pefts(tiny, capsys):
     model, settings = tiny.load(), Settings(str(tiny.folder), parts=["language", "vision", "connector"]).completed()
     estimates = MemoryModel(model.config)
     bare, with_media = (
-        estimates.estimate(Plan(settings, BatchSize(9, 9, values), False, torch.device("cpu"))) for values in (0, 10**6)
+        estimates.estimate(Workload(settings, BatchSize(9, 9, values), False, torch.device("cpu")))
+        for values in (0, 10**6)
     )
     trained = get_peft_model(model, polyvlm.lora_config(model, settings.parts)).get_nb_trainable_parameters()[0]
     assert bare.optimizer == 12 * trained
@@ -83,6 +85,6 @@ def test_every_family_has_an_estimate_whose_counts_are_pefts(tiny, capsys):
 
 def test_a_quantized_checkpoint_is_counted_as_it_is_stored(model):
     polyvlm.load(model, quantize="4bit")[0].save_pretrained("stored")
-    plan = Plan(Settings("", dtype="float32"), BatchSize(), False, torch.device("cpu"))
+    workload = Workload(Settings("", dtype="float32"), BatchSize(), False, torch.device("cpu"))
     plain, stored = (MemoryModel(load_config(str(name))) for name in (model, "stored"))
-    assert stored.estimate(plan) == plain.estimate(plan.changed(quantize="4bit")) != plain.estimate(plan)
+    assert stored.estimate(workload) == plain.estimate(workload.changed(quantize="4bit")) != plain.estimate(workload)
