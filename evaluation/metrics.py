@@ -1,11 +1,11 @@
 """`polyvlm.evaluate` and its metrics.
 
-An example's score is a fraction. A dataset's is the sum of the numerators over the sum of the denominators: the mean,
-or for an error rate all errors over the length of all references.
+An example's score is a fraction, and a dataset's score is the sum of the numerators over the sum of the denominators.
+For most metrics that is the mean. For an error rate it is all errors over the total length of the references.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jiwer
 import numpy as np
@@ -14,7 +14,8 @@ from rapidfuzz.distance import Levenshtein
 from ..inference.predict import Prediction
 from ..utils.defaults import METRIC_NAMES
 from ..utils.errors import InputError, located
-from .answers import chosen_letter, given_letter, json_fields, plain_answer, plain_words, without_reasoning
+from .answers import count_fields, is_same_answer, normalize_transcript, parse_json, without_reasoning
+from .choices import is_right_choice
 
 ANLS_THRESHOLD = 0.5
 RESAMPLES, CONFIDENCE = 10_000, 0.95
@@ -29,42 +30,54 @@ class Score(NamedTuple):
         return self.numerator / (self.denominator or 1)
 
 
-def _exact(reply: str, reference: str) -> Score:
-    return Score(plain_answer(reply) == plain_answer(reference))
+def _exact(reply: str, references: Sequence[str]) -> Score:
+    return Score(any(is_same_answer(reply, reference) for reference in references))
 
 
-def _choice(reply: str, reference: str) -> Score:
-    if not (letter := given_letter(reference)):
-        return _exact(reply, reference)
-    return Score(chosen_letter(reply) == letter)
+def _choice(reply: str, references: Sequence[str]) -> Score:
+    return Score(is_right_choice(reply, references))
 
 
-def _anls(reply: str, reference: str) -> Score:
-    distance = Levenshtein.normalized_distance(*(" ".join(text.lower().split()) for text in (reply, reference)))
+def _anls(reply: str, references: Sequence[str]) -> Score:
+    reply, *references = (" ".join(text.lower().split()) for text in (reply, *references))
+    distance = min(Levenshtein.normalized_distance(reply, reference) for reference in references)
     return Score(1 - distance if distance < ANLS_THRESHOLD else 0)
 
 
-def _wer(reply: str, reference: str) -> Score:
-    return _errors(jiwer.process_words(" ".join(reference.split()), " ".join(reply.split())))
+def _wer(reply: str, references: Sequence[str]) -> Score:
+    reply, *references = (" ".join(text.split()) for text in (reply, *references))
+    return _lowest_error_rate(jiwer.process_words(reference, reply) for reference in references)
 
 
-def _cer(reply: str, reference: str) -> Score:
-    return _errors(jiwer.process_characters(reference, reply))
+def _cer(reply: str, references: Sequence[str]) -> Score:
+    return _lowest_error_rate(jiwer.process_characters(reference, reply) for reference in references)
 
 
-def _errors(counts: jiwer.WordOutput | jiwer.CharacterOutput) -> Score:
-    missed = counts.substitutions + counts.deletions
-    return Score(missed + counts.insertions, missed + counts.hits)
+def _lowest_error_rate(alignments: Iterable[jiwer.WordOutput | jiwer.CharacterOutput]) -> Score:
+    scores = []
+    for counts in alignments:
+        missed = counts.substitutions + counts.deletions
+        scores.append(Score(missed + counts.insertions, missed + counts.hits))
+    return min(scores, key=lambda score: score.value)
 
 
-def _json_fields(reply: str, reference: str) -> Score:
-    if (expected := json_fields(reference)) is None:
-        raise InputError(f"its reference {reference[:60]!r} is not JSON. Correct it, or choose another metric.")
-    found = json_fields(reply) or {}
-    return Score(sum(path in found and found[path] == value for path, value in expected.items()) / len(expected))
+def _json_fields(reply: str, references: Sequence[str]) -> Score:
+    expected = []
+    for reference in references:
+        try:
+            expected.append(parse_json(reference))
+        except ValueError:
+            message = f"its reference {reference[:60]!r} is not JSON. Correct it, or choose another metric."
+            raise InputError(message) from None
+    try:
+        found = parse_json(reply)
+    except ValueError:
+        return Score(0)
+    return Score(max(right / total for right, total in (count_fields(fields, found) for fields in expected)))
 
 
-METRICS: dict[str, Callable[[str, str], Score]] = dict(
+# Each scores a reply against the closest of its references.
+METRICS: dict[str, Callable[[str, Sequence[str]], Score]] = dict(
     zip(METRIC_NAMES, (_exact, _choice, _anls, _wer, _cer, _json_fields), strict=True)
 )
 ERROR_RATES = ("wer", "cer")
@@ -80,8 +93,8 @@ def evaluate(
     """Score replies against their references.
 
     Args:
-        predictions: The replies, as texts or as `predict` gives them.
-        references: For each reply the right answer, or a list of right answers, of which the closest counts.
+        predictions: The replies, as texts or as the results of `predict`.
+        references: For each reply, the right answer or a list of right answers. The closest one counts.
         metrics: Any of "exact", "choice", "anls", "wer", "cer" and "json_fields".
         normalize: Let "wer" and "cer" ignore letter case and punctuation.
 
@@ -102,7 +115,7 @@ def evaluate(
     for index, (reply, answer) in enumerate(zip(replies, answers, strict=True)):
         with located(f"example {index}"):
             scores.append(score_reply(_text_of(reply), _texts_of(answer), names, normalize))
-    return {name: overall([one[name] for one in scores]) for name in names}
+    return {name: overall([example[name] for example in scores]) for name in names}
 
 
 def parse_metrics(metrics: str | Iterable[str]) -> list[str]:
@@ -116,14 +129,15 @@ def parse_metrics(metrics: str | Iterable[str]) -> list[str]:
 def score_reply(
     reply: str, references: Sequence[str], metrics: Sequence[str], normalize: bool = False
 ) -> dict[str, Score]:
-    """Per metric, the score against the closest reference."""
+    """For each metric, the score of `reply` against the closest reference."""
     if not references:
-        raise InputError("it has no reference. End it with the right reply.")
+        raise InputError("it has no reference. Give it a right answer.")
     scores = {}
     for name in metrics:
-        texts = map(without_reasoning, (reply, *references))
-        answer, *right = (" ".join(plain_words(text)) if normalize and name in ERROR_RATES else text for text in texts)
-        scores[name] = max((METRICS[name](answer, one) for one in right), key=lambda score: merit(name, score.value))
+        texts = [without_reasoning(text) for text in (reply, *references)]
+        if normalize and name in ERROR_RATES:
+            texts = [normalize_transcript(text, by_character=name == "cer") for text in texts]
+        scores[name] = METRICS[name](texts[0], texts[1:])
     return scores
 
 
@@ -137,7 +151,7 @@ def overall(scores: Sequence[Score]) -> float:
 
 
 def paired_interval(base: Sequence[Score], tuned: Sequence[Score]) -> tuple[float, float]:
-    """The bootstrap's percentile interval for `overall(tuned) - overall(base)`. Both get the same resamples."""
+    """A paired percentile bootstrap interval for `overall(tuned) - overall(base)`."""
     table, random = np.array([base, tuned], dtype=float), np.random.default_rng(0)
     differences = []
     for _ in range(RESAMPLES):
@@ -157,7 +171,7 @@ def _text_of(reply: object) -> str:
     return text
 
 
-def _texts_of(answer: Any) -> list[str]:
+def _texts_of(answer: object) -> list[str]:
     texts = list(answer) if isinstance(answer, list | tuple | set | np.ndarray) else [answer]
     if not all(isinstance(text, str) for text in texts):
         raise InputError(f"its reference is {answer!r}. Give a text, or a list of texts.")
