@@ -92,12 +92,15 @@ class Template:
         asking = replace(self, variables={**self.variables, "add_generation_prompt": True})
         generation_prompt = asking.render_marked(history, text, sanitize=True, with_replies=True)
         opening, _, reply = prompt.rpartition(REPLY_START)
-        if generation_prompt.rstrip().endswith("<think>"):
-            # The model must also learn to close the block, even if the reply has no reasoning.
-            whole = opening + reply
-            fits = whole.startswith(generation_prompt)
-            return generation_prompt + REPLY_START + whole.removeprefix(generation_prompt) if fits else prompt
-        return prompt if "</think>" in reply else generation_prompt + REPLY_START + reply
+        whole, has_reasoning = opening + reply, "</think>" in reply
+        thinks = generation_prompt.rstrip().endswith("<think>")
+        if whole.startswith(generation_prompt) and (thinks or has_reasoning or len(opening) < len(generation_prompt)):
+            reply = whole.removeprefix(generation_prompt)
+        elif thinks:  # The model must also learn to close the block, even if the reply has no reasoning.
+            reply = reply.removeprefix("<think>").lstrip("\n") if has_reasoning else "\n</think>\n\n" + reply
+        elif has_reasoning:  # The generation prompt has closed the block, so this reply cannot follow it.
+            return prompt
+        return generation_prompt + REPLY_START + reply
 
 
 @functools.lru_cache

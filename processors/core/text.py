@@ -16,6 +16,7 @@ _REPLY_TAG = re.compile(r"think|tool_call|execute_|action_|plugin")
 # A role's own token, and the turn and media markers of Qwen's vocabulary, which four of the families have.
 _RESERVED = r"\W+(?i:system|user|assistant|tool)\W+|<\|(endoftext|im_start|im_end)\|>"
 _RESERVED += r"|<\|(vision|image|video|audio)_(start|end|bos|eos|pad)\|>"
+_EMPTY_REASONING = re.compile(r"\A\s*(<think>\s*)?</think>\s*")
 _STRUCTURE = re.compile(f"([{SPAN}{REPLY_START}{REPLY_END}])")
 
 
@@ -64,12 +65,15 @@ class TextEncoder:
         return {self.added_ids[token] for token in tokens if token in self.added_ids}
 
     def decode_reply(self, ids: Sequence[int]) -> str:
-        """The text of a generated reply, without turn markers and placeholders. Other special tokens are content."""
+        """The text of a generated reply, without turn markers, placeholders and an empty reasoning block."""
         shown = [index for index in ids if index not in self._hidden_ids]
-        return str(self.tokenizer.decode(shown, clean_up_tokenization_spaces=False)).removeprefix(self.reply_prefix)
+        text = str(self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
+        return _EMPTY_REASONING.sub("", text.removeprefix(self.reply_prefix))
 
     def is_settled(self, ids: Sequence[int], text: str) -> bool:
         """Whether no further token can change the `text` of `ids`. SentencePiece decodes a run of bytes as a whole."""
+        if "<think></think>".startswith(start := "".join(text.split())) or "</think>".startswith(start):
+            return False  # It may become an empty reasoning block.
         token = str(self.tokenizer.convert_ids_to_tokens(ids[-1]) or "<0x")
         return not (ids[-1] in self._hidden_ids or token.startswith("<0x") or text.endswith("\ufffd"))
 

@@ -2,6 +2,9 @@
 
 # ruff: noqa: RUF001 (DeepSeek's tokens are spelled with full-width bars)
 
+from functools import partial
+from itertools import compress
+
 import pytest
 
 from polyvlm import ChatCollator, InputError
@@ -64,3 +67,19 @@ def test_collating_work_grows_with_the_turns_and_not_with_their_square(tiny, mon
 def test_a_word_of_the_template_is_no_option(minicpm, name):
     with pytest.raises(InputError, match=name):
         minicpm.inputs([user("Hi")], **{name: False})
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+@pytest.mark.parametrize("family", ["minicpm-v-4.5", "intern-s1-mini", "deepseek-v4-vision"])
+def test_a_plain_reply_is_learned_after_the_generation_prompt_and_comes_back_plain(checkpoints, family, thinking):
+    processor = checkpoints(family).processor
+    encode = partial(processor.encode_conversation, enable_thinking=thinking)
+    prompt = encode([user("What?")], add_generation_prompt=True).ids
+    trained = encode([user("What?"), reply("cat")], for_training=True, match_inference=True)
+    assert trained.ids[: trained.in_reply.index(True)] == prompt
+
+    decoder, learned = processor.text_encoder(), list(compress(trained.ids, trained.in_reply))
+    assert decoder.decode_reply(learned) == "cat"
+    for length in range(1, len(learned)):  # What a stream would send.
+        text = decoder.decode_reply(learned[:length])
+        assert "cat".startswith(text) or not decoder.is_settled(learned[:length], text)
