@@ -73,7 +73,7 @@ def has_tag(card: dict[str, Any], tag: str) -> bool:
 
 
 def find_source(name: str, base_name: str | None, whole_base: bool) -> SourceModel:
-    """The model `name`. `base_name` overrides its base, and `whole_base` downloads that even if `name` is no adapter."""
+    """The model `name`. `base_name` overrides its base, and `whole_base` downloads that for a full model too."""
     files = _fetch(name)
     if not any((files.folder / file).is_file() for file in (CONFIG, ADAPTER_CONFIG)):
         files = ModelFiles(_last_checkpoint(files.folder, name), files.hub_id)
