@@ -1,4 +1,4 @@
-"""TRL's `SFTTrainer`: with `ChatCollator` it computes our loss, and without it never learns from the wrong thing."""
+"""TRL's `SFTTrainer`: with `ChatCollator` it computes our loss, and placeholders without their media are refused."""
 
 import re
 import wave
@@ -120,10 +120,12 @@ def test_labels_on_the_placeholders_of_a_stock_processor_are_refused_too(checkpo
         sft(tiny, examples, tmp_path, processor=AutoProcessor.from_pretrained(tiny.folder)).train()
 
 
-def test_a_column_of_videos_that_would_not_reach_our_collator_is_refused(onevision, parts, tmp_path):
-    examples = [example({"type": "image"}, images=[pil_image(60, 50)], videos=[parts["video"]["video"]])]
-    with pytest.raises(InputError, match=r"drop the column `videos`.*`remove_unused_columns=False`"):
-        sft(onevision, examples, tmp_path, ChatCollator(onevision.processor))
+def test_a_tag_whose_column_does_not_reach_our_collator_is_refused(onevision, parts, tmp_path):
+    examples = [
+        example({"type": "image"}, {"type": "video"}, images=[pil_image(60, 50)], videos=[parts["video"]["video"]])
+    ]
+    with pytest.raises(InputError, match="video"):
+        sft(onevision, examples, tmp_path, ChatCollator(onevision.processor)).train()
 
 
 def test_trls_own_packing_of_text_keeps_samples_apart(checkpoints, tmp_path):

@@ -6,7 +6,7 @@ import datasets
 import pytest
 import torch
 import trl
-from transformers import AutoProcessor
+from transformers import AutoModelForCausalLM, AutoProcessor
 
 import polyvlm
 from polyvlm import InputError, lora_config
@@ -19,6 +19,7 @@ pytestmark = pytest.mark.slow
 QUIET = {"use_cpu": True, "bf16": False, "disable_tqdm": True, "save_strategy": "no", "max_steps": 1}
 QUIET |= {"learning_rate": 0.01, "router_aux_loss_coef": 0, "report_to": []}
 GROUPS = {"num_generations": 2, "max_completion_length": 4, "per_device_train_batch_size": 2, "disable_dropout": True}
+OUR_CLASS = {"model_init_kwargs": {"architecture": AutoModelForCausalLM}}  # For a reference model that TRL loads.
 REPLIES = {"chosen": "A cat", "rejected": "Two dogs!"}
 
 
@@ -95,7 +96,8 @@ def test_trls_dpo_trainer_takes_images(checkpoints, name, tuning, tmp_path):
     replies = {side: [{"role": "assistant", "content": text}] for side, text in REPLIES.items()}
     data, (model, adapter) = datasets.Dataset.from_list([row | replies for row in rows]), loaded(tiny, tuning)
     config = trl.DPOConfig(tmp_path, per_device_train_batch_size=4, **QUIET)
-    trainer = trl.DPOTrainer(model, None, config, None, data, processing_class=tiny.processor, **adapter)
+    reference = tiny.load() if tuning == "full" else None
+    trainer = trl.DPOTrainer(model, reference, config, None, data, processing_class=tiny.processor, **adapter)
     passes = record_passes(trainer)
     assert trainer.train().training_loss == pytest.approx(math.log(2), abs=1e-5)
     assert trainer.state.log_history[0]["logps/chosen"] < 0
@@ -107,7 +109,7 @@ def test_trls_dpo_trainer_takes_images(checkpoints, name, tuning, tmp_path):
 def test_trls_grpo_trainer_takes_images(checkpoints, name, tuning, tmp_path):
     tiny, (rows, prompts) = checkpoints(name), image_rows()
     data, (model, adapter) = datasets.Dataset.from_list(rows), loaded(tiny, tuning)
-    config = trl.GRPOConfig(tmp_path, gradient_accumulation_steps=4, beta=0.1, **GROUPS, **QUIET)
+    config = trl.GRPOConfig(tmp_path, gradient_accumulation_steps=4, beta=0.1, **OUR_CLASS, **GROUPS, **QUIET)
     trainer = trl.GRPOTrainer(model, alternating, config, data, processing_class=tiny.processor, **adapter)
     passes, before = record_passes(trainer), [w.detach().clone() for w in model.parameters() if w.requires_grad]
     trainer.train()
@@ -117,7 +119,7 @@ def test_trls_grpo_trainer_takes_images(checkpoints, name, tuning, tmp_path):
 
 def test_trls_trainers_take_transformers_processor_for_smolvlm(checkpoints, tmp_path):
     tiny, (rows, prompts) = checkpoints("smolvlm"), image_rows()
-    config = trl.GRPOConfig(tmp_path, gradient_accumulation_steps=2, beta=0.1, **GROUPS, **QUIET)
+    config = trl.GRPOConfig(tmp_path, gradient_accumulation_steps=2, beta=0.1, **OUR_CLASS, **GROUPS, **QUIET)
     data, processor = datasets.Dataset.from_list(rows[:2]), AutoProcessor.from_pretrained(tiny.folder)
     trainer = trl.GRPOTrainer(tiny.load(), alternating, config, data, processing_class=processor)
     passes = record_passes(trainer)
@@ -206,38 +208,43 @@ def test_settings_that_go_around_the_media_are_refused(onevision, tmp_path):
         ours("dpo", onevision, tmp_path, [{"prompt": "What?"}], precompute_ref_log_probs=True)
 
 
-def stock(method, tiny, folder, columns, prompt=None, processor=None, **settings):
-    row = {"prompt": prompt or [user("What?")], **columns}
-    parts = {"processing_class": processor or tiny.processor}
+def stock(method, tiny, folder, prompt, **columns):
+    model, adapter = loaded(tiny, "lora")
+    row, parts = {"prompt": prompt, **columns}, {"processing_class": tiny.processor, **adapter}
     if method == "grpo":
         config = trl.GRPOConfig(folder, **GROUPS, **QUIET)
-        return trl.GRPOTrainer(tiny.load(), alternating, config, datasets.Dataset.from_list([row]), **parts)
+        return trl.GRPOTrainer(model, alternating, config, datasets.Dataset.from_list([row]), **parts)
     row |= {name: [reply(name)] for name in (REPLIES if method == "dpo" else ["completion"])}
     trainer, config = (trl.DPOTrainer, trl.DPOConfig) if method == "dpo" else (trl.SFTTrainer, trl.SFTConfig)
-    data = datasets.Dataset.from_list([row])
-    return trainer(tiny.load(), args=config(folder, **QUIET, **settings), train_dataset=data, **parts)
+    return trainer(model, args=config(folder, **QUIET), train_dataset=datasets.Dataset.from_list([row]), **parts)
+
+
+@pytest.mark.parametrize("method", ["sft", "dpo"])
+def test_trls_trainers_are_refused_a_tag_whose_column_they_drop(onevision, method, tmp_path):
+    with pytest.raises(InputError, match="has the tag <video>, but no video"):
+        stock(method, onevision, tmp_path, [user("<video>What?")], videos=["a.mp4"]).train()
 
 
 @pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
-def test_trls_trainers_are_refused_a_column_that_they_would_drop(onevision, method, tmp_path):
-    for column in ("videos", "audio", "video_path", "image_path"):
-        with pytest.raises(InputError, match=f"drop the column `{column}`.*polyvlm.DPOTrainer.*ChatCollator"):
-            stock(method, onevision, tmp_path, {column: "a.mp4"})
-    assert stock(method, onevision, tmp_path, {"videos": [], "_audio": "a.wav"}).train().global_step == 1
-
-
-def test_packing_does_not_hide_a_dropped_column(onevision, tmp_path):
-    with pytest.raises(InputError, match="drop the column `videos`"):
-        stock("sft", onevision, tmp_path, {"videos": ["a.mp4"]}, packing=True)
-
-
-@pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
-def test_trls_trainers_are_refused_a_video_in_the_messages(onevision, method, tmp_path):
+@pytest.mark.parametrize("name", ["llava-onevision", "minicpm-v-4.5"])
+def test_trls_trainers_are_refused_a_video_in_the_messages(checkpoints, name, method, tmp_path):
     pil_image(48, 36).save(tmp_path / "frame.png")
     prompt = [user({"type": "video", "video": [str(tmp_path / "frame.png")]}, "What?")]
     with pytest.raises(InputError, match=r"polyvlm\.DPOTrainer"):
-        stock(method, onevision, tmp_path, {}, prompt).train()
-    tokenizer = type(onevision.processor.tokenizer).from_pretrained(onevision.folder)
-    tokenizer.chat_template = "{% for message in messages %}{{ message.role }}{% endfor %}"
-    with pytest.raises(InputError, match="bare tokenizer"):
-        stock(method, onevision, tmp_path, {}, prompt, tokenizer)
+        stock(method, checkpoints(name), tmp_path, prompt).train()
+
+
+def test_the_reference_is_the_model_as_it_was_given(onevision, tmp_path):
+    model = onevision.load()
+    model.get_decoder().norm.weight.data.neg_()
+    expected = {name: weight.clone() for name, weight in model.state_dict().items()}
+    rows = [{"prompt": "What?"} | REPLIES]
+    dpo = polyvlm.DPOTrainer(model, args=trl.DPOConfig(tmp_path, **QUIET), train_dataset=rows)
+    grpo = polyvlm.GRPOTrainer(model, alternating, trl.GRPOConfig(tmp_path, beta=0.1, **GROUPS, **QUIET), rows)
+    passes = record_passes(grpo)
+    grpo.train()
+    grpo.train()
+    for trainer in (dpo, grpo):
+        assert_close(trainer.ref_model.state_dict(), expected, 0)
+    *ids, values = passes[-4]  # Of the reference model, after a step has changed the other.
+    assert_close(values, plain_log_probs(dpo.ref_model, onevision.processor, [user("What?")], *ids))
