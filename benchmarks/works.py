@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import PrinterCallback
 
 from polyvlm import Chat
-from polyvlm.modeling.optimizations.redirect import linear
+from polyvlm.modeling.optimizations.cpu_layers import linear
 from polyvlm.modeling.optimizations.registry import apply_optimizations
 
 from .harness import Side

@@ -4,16 +4,11 @@ from typing import Any, NamedTuple
 
 from transformers import IMAGE_PROCESSOR_MAPPING, VIDEO_PROCESSOR_MAPPING, PreTrainedConfig
 from transformers.models import auto
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
-)
-from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
-from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
+from ..modeling import patches
 from ..modeling.core.causal_lm import MultimodalForCausalLM
 from ..modeling.deepseek_v4.model import DeepseekVisionForCausalLM
+from ..modeling.extended import extend, extend_backbone
 from ..modeling.intern_s1.model import InternS1ForCausalLM
 from ..modeling.llava_onevision.model import OneVisionForCausalLM
 from ..modeling.minicpm_v.model import MiniCPMOForCausalLM, MiniCPMVForCausalLM
@@ -29,7 +24,7 @@ from ..processors.minicpm_v.slicing import MiniCPMVImageProcessor
 from ..processors.minicpm_v.tokenizer import LlamaTokenizerWrapper, MiniCPMOTokenizer, MiniCPMVTokenizer
 from ..processors.qwen2_5_omni.processor import Qwen2_5OmniProcessor
 from ..processors.smolvlm.processor import Idefics3Processor
-from .stock import keep_stock_models, read_scaled_rotations
+from .stock import keep_stock_models
 
 
 class Family(NamedTuple):
@@ -66,27 +61,23 @@ CONFIGS = {family.model.config_class.model_type: family.model.config_class for f
 
 
 def _register(family: Family) -> None:
-    config = family.model.config_class
-    # With label smoothing, `Trainer` shifts the labels only for the classes named here. The key is no model type,
-    # so no lookup finds it.
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[f"polyvlm/{config.model_type}"] = family.model.__name__
-    if config.stock_class:  # The other Auto classes gave transformers' own before this family came, and still do.
+    config, model = family.model.config_class, extend(family.model)
+    patches.list_as_causal_lm(config.model_type, model.__name__)
+    if config.stock_class:  # The other Auto classes keep giving transformers' own classes.
         for served in (config, config.stock_class):
-            auto.AutoModelForCausalLM.register(served, family.model, exist_ok=True)
+            auto.AutoModelForCausalLM.register(served, model, exist_ok=True)
         return
 
     auto.AutoConfig.register(config.model_type, config, exist_ok=True)
-    headless = family.model if family.auto_model_has_head else family.model.backbone_class
+    headless = model if family.auto_model_has_head else extend_backbone(model.backbone_class)
     auto.AutoModel.register(config, headless, exist_ok=True)
     for auto_class in (auto.AutoModelForCausalLM, auto.AutoModelForImageTextToText, auto.AutoModelForMultimodalLM):
-        auto_class.register(config, family.model, exist_ok=True)
+        auto_class.register(config, model, exist_ok=True)
     keep_stock_models(config)
-    if config.model_type not in CONFIG_MAPPING_NAMES:  # `transformers serve` reads this table, which `register` skips.
-        MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES[config.model_type] = family.model.__name__
+    patches.list_as_multimodal_lm(config.model_type, model.__name__)
 
     auto.AutoProcessor.register(config, family.processor, exist_ok=True)
-    # `AutoProcessor` searches its own names before the registered classes.
-    PROCESSOR_MAPPING_NAMES.pop(config.model_type, None)
+    patches.unlist_stock_processor(config.model_type)
 
     pixels = ((IMAGE_PROCESSOR_MAPPING, family.image_processor), (VIDEO_PROCESSOR_MAPPING, family.video_processor))
     for mapping, preprocessor in pixels:
@@ -94,8 +85,7 @@ def _register(family: Family) -> None:
             mapping.register(config, dict.fromkeys(("torchvision", "pil"), preprocessor), exist_ok=True)  # type: ignore[arg-type]
 
     if family.tokenizers:
-        # A row here overrides the class that a saved tokenizer names.
-        TOKENIZER_MAPPING_NAMES.pop(config.model_type, None)
+        patches.unlist_stock_tokenizer(config.model_type)
     for tokenizer in family.tokenizers:
         # Registered for the model's config, a tokenizer would lose to the repository's code.
         placeholder = type(f"{tokenizer.__name__}Config", (PreTrainedConfig,), {"__module__": __name__})
@@ -104,4 +94,4 @@ def _register(family: Family) -> None:
 
 for _family in FAMILIES:
     _register(_family)
-read_scaled_rotations(CONFIGS)
+patches.use_family_quantizers()

@@ -1,11 +1,8 @@
 """Keeping transformers' own code working where it meets one of our configs."""
 
-from collections.abc import Mapping
-from os import PathLike
 from typing import Any
 
 import transformers
-from transformers import PreTrainedConfig
 from transformers.models.auto import modeling_auto
 
 from ..configs.base import MultimodalConfig
@@ -33,15 +30,3 @@ class _StockModel:
     def _from_config(cls, config: MultimodalConfig, **kwargs: Any) -> Any:
         stock = getattr(transformers, cls.__name__)
         return stock._from_config(stock.config_class.from_dict(config.to_diff_dict()), **kwargs)
-
-
-def read_scaled_rotations(configs: Mapping[str, type[MultimodalConfig]]) -> None:
-    """Let `Trainer` resume. It reads a checkpoint's config as the base class, which fails on `rope_scaling`."""
-    stock = vars(PreTrainedConfig)["from_json_file"].__func__
-
-    def from_json_file(cls: type[PreTrainedConfig], json_file: str | PathLike[str]) -> PreTrainedConfig:
-        content = cls._dict_from_json_file(json_file) if cls is PreTrainedConfig else {}
-        ours = configs.get(content.get("model_type", "")) if content.get("rope_scaling") else None
-        return ours.from_dict(content) if ours else stock(cls, json_file)
-
-    PreTrainedConfig.from_json_file = classmethod(from_json_file)  # type: ignore[assignment, method-assign]

@@ -12,7 +12,7 @@ from transformers.modeling_outputs import MultimodalMoeCausalLMOutputWithPast
 
 from ..core.causal_lm import MultimodalForCausalLM
 from ..layers.packing import is_padding_mask
-from ..optimizations.switches import is_watched
+from ..optimizations.switches import has_user_hooks
 from .build import Unavailable, kernel
 from .weights import KINDS, Weights, fields, has_kernel
 
@@ -50,7 +50,7 @@ class KernelSteps:
         try:
             if not has_kernel(model):
                 raise Unavailable("it has left the CPU")
-            if is_watched([model], but=_RECORDERS) or model.training or torch.is_autocast_enabled("cpu"):
+            if has_user_hooks([model], but=_RECORDERS) or model.training or torch.is_autocast_enabled("cpu"):
                 raise Unavailable("it has hooks, or runs in training mode or under autocast")
             self._run = kernel()
             return Weights(model)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..core.causal_lm import MultimodalForCausalLM
+from ..optimizations.overrides import stock_type
 from .build import Unavailable
 
 KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, torch.uint8: 4}
@@ -67,7 +68,7 @@ class Weights:
         stock = model.base_model.get_decoder()
         layers = (Layer * len(stock.layers))(*map(self._layer, stock.layers))
         head = self._linear(model.lm_head)
-        if self._is_quantized and type(model.lm_head) is nn.Linear:
+        if self._is_quantized and stock_type(model.lm_head) is nn.Linear:
             head.weight = self._matrix(*_in_8_bits(model.lm_head))
         self.decoder = Decoder(layers, len(layers), stock.layers[0].self_attn.head_dim, self._norm(stock.norm), head)
 
@@ -99,11 +100,11 @@ class Weights:
         elif kind == "Linear8bitLt" and layer.weight.dtype == torch.int8:
             largest = layer.state.SCB if layer.weight.SCB is None else layer.weight.SCB
             weight = self._matrix(layer.weight, largest / _INT8_LIMIT)
-        elif type(layer) is nn.Linear and layer.weight.is_floating_point():
+        elif stock_type(layer) is nn.Linear and layer.weight.is_floating_point():
             weight = self._matrix(layer.weight)
         else:
             raise Unavailable(f"a layer is a {type(layer).__module__}.{kind}")
-        self._is_quantized |= type(layer) is not nn.Linear
+        self._is_quantized |= stock_type(layer) is not nn.Linear
         return Linear(weight, self._pointer(layer.bias))
 
     def _with_lora(self, layer: Any) -> Linear:

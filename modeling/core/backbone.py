@@ -23,6 +23,7 @@ from .virtual_tokens import after_virtual_tokens
 
 # The input that carries each modality's content, in every family.
 MAIN_INPUTS = {"image": "pixel_values", "video": "pixel_values_videos", "audio": "input_features"}
+LAYER_OUTPUTS = ("output_hidden_states", "output_attentions")
 
 
 class MultimodalModel(MultimodalPreTrainedModel):
@@ -162,6 +163,13 @@ class MultimodalModel(MultimodalPreTrainedModel):
                 "or pass the features as `mm_encoder_outputs`."
             )
 
+    def run_tower(self, modality: str, *inputs: Any, options: Mapping[str, Any]) -> Any:
+        """Call the modality's encoder, for the layer outputs that the call's `options` or the configs ask for."""
+        tower = self.get_encoder(modality)
+        defaults = {name: getattr(self.config, name) or getattr(tower.config, name) for name in LAYER_OUTPUTS}
+        flags = {name: default if options.get(name) is None else options[name] for name, default in defaults.items()}
+        return tower(*inputs, **{name: value for name, value in flags.items() if value})
+
     def encode_media(
         self, media: Mapping[str, Any], precomputed: Mapping[str, Any] | None = None
     ) -> dict[str, BaseModelOutputWithPooling]:
@@ -183,13 +191,14 @@ class MultimodalModel(MultimodalPreTrainedModel):
             if main not in media:
                 if in_step and modality in self.config.loaded_modalities:
                     inputs = {name: value.to(device) for name, value in self.dummy_media(modality).items()}
-                    dummy_features += getattr(self, f"get_{modality}_features")(**inputs).pooler_output
+                    output = getattr(self, f"get_{modality}_features")(**inputs, return_dict=True)
+                    dummy_features += output.pooler_output
                 continue
             if modality in outputs:
                 raise InputError(f"both `{main}` and precomputed {modality} features are given. Pass one of them.")
             self.require_encoder(modality)
             layout = {name: media[name] for name in self.layout_inputs[modality] if name in media}
-            encode = partial(getattr(self, f"get_{modality}_features"), media[main], **layout)
+            encode = partial(getattr(self, f"get_{modality}_features"), media[main], **layout, return_dict=True)
             parts = [module for module in self.children() if module is not self.get_decoder()]
             outputs[modality] = encode_per_adapter(encode, parts, media.get(count_name(modality)))
         return outputs, dummy_features

@@ -13,8 +13,6 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming
 from ...configs.base import MultimodalConfig
 from ...utils.errors import InputError
 from ..layers.names import in_memory_form
-from ..optimizations.registry import apply_optimizations
-from ..quantization.quantizers import requantizable
 from .integrity import IntegrityMixin
 
 
@@ -44,27 +42,16 @@ class MultimodalPreTrainedModel(IntegrityMixin, PreTrainedModel):
             mapping: list[WeightRenaming | WeightConverter] = [*renamings, *cls.checkpoint_converters]
             register_checkpoint_conversion_mapping(cls.__name__, mapping, overwrite=True)
 
-    def post_init(self) -> None:
-        super().post_init()
-        apply_optimizations(self)
-
     @classmethod
     def from_pretrained(cls, *args: Any, config: PreTrainedConfig | None = None, **kwargs: Any) -> Any:  # type: ignore[override]
-        config = requantizable(cls.config_class.from_stock(config, kwargs), kwargs.get("quantization_config"))
+        config = cls.config_class.from_stock(config, kwargs)
         # On a GPU, transformers would download kernels even for a local folder, and fail without the hub.
         kwargs.setdefault("use_kernels", kwargs.get("kernel_config") is not None)
-        loaded = super().from_pretrained(*args, config=config, **kwargs)
-        apply_optimizations(loaded[0] if isinstance(loaded, tuple) else loaded)
-        return loaded
+        return super().from_pretrained(*args, config=config, **kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """This also takes a checkpoint's names. `Trainer` resumes with those, and would restore no weight."""
         return super().load_state_dict(in_memory_form(self, state_dict), *args, **kwargs)
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        """What `to` and its like end in, also when they are called on a wrapper."""
-        apply_optimizations(super()._apply(*args, **kwargs))
-        return self
 
     def _replicate_for_data_parallel(self) -> Any:
         raise InputError(

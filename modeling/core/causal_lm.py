@@ -1,11 +1,12 @@
 """The thin class over a backbone: the head, the loss and `generate`."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
-from transformers import Cache, PreTrainedConfig
+from transformers import BitsAndBytesConfig, Cache, PreTrainedConfig
 from transformers.modeling_outputs import MultimodalMoeCausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
@@ -14,16 +15,13 @@ from transformers.utils import can_return_tuple
 from ...configs.base import MEDIA_KEYS
 from ...utils.errors import InputError
 from ..layers.packing import AttentionMask, is_padding_mask
-from ..optimizations.auto_packing import pack_for_loss, should_pack
-from ..optimizations.chunked_loss import ItemCount, loss_in_chunks, should_chunk
-from ..optimizations.switches import is_on
 from .adapters import AdapterMixin, refuse_unmatched_adapter_keys
 from .backbone import MultimodalModel
 from .base import MultimodalPreTrainedModel, with_keywords
-from .fused_head import before_fused_head
 from .generation import MultimodalGenerationMixin
 from .prompts import IGNORE
 
+ItemCount = torch.Tensor | int | None  # The labelled tokens of a whole step, as `Trainer` counts them.
 # What `ChatCollator` reads from an example. Naming them in `forward` keeps `Trainer` from dropping them.
 EXAMPLE_COLUMNS = ("messages", "tools", "chat_template_kwargs", "system", "system_prompt", "history", *MEDIA_KEYS)
 
@@ -38,6 +36,8 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        if not hasattr(cls, "backbone_class"):
+            return
         backbone = cls.backbone_class
         cls.input_modalities = [*backbone.layout_inputs, "text"]
         embeddings = f"{cls.base_model_prefix}.{backbone.parts['language'][0]}.embed_tokens.weight"
@@ -55,8 +55,27 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
         self.add_module(self.base_model_prefix, self.backbone_class(config))
         self.lm_head = nn.Linear(text.hidden_size, text.vocab_size, bias=False)
         self.register_load_state_dict_post_hook(refuse_unmatched_adapter_keys)
-        self.register_forward_pre_hook(before_fused_head, with_kwargs=True)
         self.post_init()
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        if isinstance(settings := kwargs.get("quantization_config"), BitsAndBytesConfig):
+            kwargs["quantization_config"] = cls.with_skip_list(settings)
+        loaded = super().from_pretrained(*args, **kwargs)
+        for module in (loaded[0] if isinstance(loaded, tuple) else loaded).modules():
+            # With AVX512-bf16, bitsandbytes would repack the weights on first use, which breaks saving and training.
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                module.support_avx512bf16_for_cpu = False
+        return loaded
+
+    @classmethod
+    def with_skip_list(cls, settings: BitsAndBytesConfig) -> BitsAndBytesConfig:
+        """`settings` for transformers' quantizer: it never takes the head, and by default takes only the decoder."""
+        parts, settings = cls.backbone_class.parts, copy.copy(settings)
+        encoders = [f"{cls.base_model_prefix}.{name}" for part in parts if part != "language" for name in parts[part]]
+        skipped = encoders if settings.llm_int8_skip_modules is None else settings.llm_int8_skip_modules
+        settings.llm_int8_skip_modules = [*skipped, "lm_head"]
+        return settings
 
     def get_input_embeddings(self) -> nn.Module:
         return self.base_model.get_input_embeddings()
@@ -70,11 +89,6 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
     def get_encoder(self, modality: str | None = None) -> nn.Module:
         """Without a modality, the model itself. PEFT would take anything else for the encoder of a seq2seq model."""
         return self if modality is None else self.base_model.get_encoder(modality)
-
-    def get_compiled_call(self, compile_config: Any = None) -> Callable[..., Any]:
-        if self.compiled_steps and compile_config is None:
-            return self.compiled_steps(self)
-        return super().get_compiled_call(compile_config)
 
     @property
     def get_image_features(self) -> Callable[..., Any]:
@@ -117,8 +131,8 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
         kwargs |= {"input_ids": input_ids, "inputs_embeds": inputs_embeds, "mm_token_type_ids": mm_token_type_ids}
         kwargs |= {"attention_mask": attention_mask, "position_ids": position_ids, "cache": cache}
         kwargs["use_cache"] = False if training and use_cache is None and cache is None else use_cache
-        if skip_logits:
-            kwargs, targets = self._without_padding(kwargs, targets)
+        if skip_logits and targets is not None:
+            kwargs, targets = self.inputs_for_loss(kwargs, targets)
 
         outputs = dict(self.base_model(**kwargs, mm_encoder_outputs=mm_encoder_outputs, return_dict=True))
         hidden = outputs.pop("last_hidden_state")
@@ -131,11 +145,8 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
             loss = self._add_balance_loss(loss, aux_loss, targets, num_items)
         return MultimodalMoeCausalLMOutputWithPast(loss=loss, aux_loss=aux_loss, logits=logits, **outputs)
 
-    def _without_padding(
-        self, inputs: dict[str, Any], targets: torch.Tensor | None
-    ) -> tuple[dict[str, Any], torch.Tensor | None]:
-        if targets is not None and is_on(self, "auto_packing") and should_pack(self.config, inputs, targets != IGNORE):
-            return pack_for_loss(inputs, targets)
+    def inputs_for_loss(self, inputs: dict[str, Any], targets: torch.Tensor) -> tuple[dict[str, Any], torch.Tensor]:
+        """The backbone's inputs and the targets for a call that returns no logits. An override may rearrange them."""
         return inputs, targets
 
     def _score(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -154,14 +165,15 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
         if targets.shape != hidden.shape[:2]:
             raise InputError(f"`labels` has the shape {list(targets.shape)}, but the prompt {list(hidden.shape[:2])}.")
         labelled = targets != IGNORE
-        targets = targets[labelled]
-        if logits is not None and isinstance(logits_to_keep, int) and logits_to_keep == 0:
-            logits = logits[labelled.to(logits.device)]
-        else:
-            hidden = hidden[labelled]
-            if is_on(self, "chunked_loss") and should_chunk(self, hidden):
-                return loss_in_chunks(self, self._score, hidden, targets, num_items)
-            logits = self._score(hidden)
+        if logits is None or not isinstance(logits_to_keep, int) or logits_to_keep != 0:
+            return self.loss_from_states(hidden[labelled], targets[labelled], num_items)
+        return self._loss_from_logits(logits[labelled.to(logits.device)], targets[labelled], num_items)
+
+    def loss_from_states(self, hidden: torch.Tensor, targets: torch.Tensor, num_items: ItemCount) -> torch.Tensor:
+        """The loss for the labelled positions' states, (tokens, width)."""
+        return self._loss_from_logits(self._score(hidden), targets, num_items)
+
+    def _loss_from_logits(self, logits: torch.Tensor, targets: torch.Tensor, num_items: ItemCount) -> torch.Tensor:
         return self.loss_function(logits, None, logits.size(-1), shift_labels=targets, num_items_in_batch=num_items)
 
     def _add_balance_loss(

@@ -1,7 +1,6 @@
 """What transformers' `generate` needs in order to work with spans. The decoding loops are its own."""
 
 import warnings
-from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +11,9 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from ...configs.base import TOKEN_TYPES
 from ...utils.checkpoint_files import read_token_ids, without_nones
 from ...utils.errors import InputError
-from ..optimizations.shared_prefill import distinct_prompts
-from ..optimizations.switches import is_on
 from .adapters import unwrap
 from .backbone import MAIN_INPUTS, MultimodalModel
-from .mixed_adapters import forget_adapter_names, has_adapter_names
+from .mixed_adapters import forget_adapter_names
 from .prompts import cut_before_reply, join_sequence_media, move_padding_left
 from .spans import Features, check_spans, encoder_output, features_of, merge
 from .virtual_tokens import SPAN_POSITIONS
@@ -32,10 +29,6 @@ class MultimodalGenerationMixin(GenerationMixin):
     """
 
     base_model: MultimodalModel
-    # `polyvlm.load(compile=True)` sets one of these: what makes a stand-in for the model in the steps of one call of
-    # `generate`, or the arguments with which transformers compiles those.
-    compiled_steps: Callable[[Any], Callable[..., Any]] | None = None
-    compile_options: Mapping[str, Any] = {}
 
     def adjust_generation_fn(self, generation_config: GenerationConfig | None, *args: Any, **kwargs: Any) -> None:
         """The last step of `from_pretrained`, and the one that knows where the checkpoint's other files are."""
@@ -74,8 +67,6 @@ class MultimodalGenerationMixin(GenerationMixin):
         if "past_key_values" in kwargs:
             kwargs["cache"] = kwargs.pop("past_key_values")
         input_ids, labels = kwargs.get("input_ids"), kwargs.pop("labels", None)
-        if self.compile_options and _takes_static_cache(kwargs, self.generation_config, *args[:1]):
-            kwargs = {**self.compile_options, **without_nones(kwargs)}
         try:
             self._prepare_prompts(kwargs, labels)
             output = super().generate(None, *args, **kwargs)
@@ -89,11 +80,6 @@ class MultimodalGenerationMixin(GenerationMixin):
         if kwargs.get("input_ids") is not input_ids and input_ids is not None:  # Give back the prompt as it came.
             sequences[:, : input_ids.shape[1]] = input_ids.repeat_interleave(len(sequences) // len(input_ids), dim=0)
         return output
-
-    def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], generation_config: GenerationConfig) -> bool:
-        if self.compiled_steps and generation_config.compile_config is None:
-            return not generation_config.disable_compile
-        return super()._valid_auto_compile_criteria(model_kwargs, generation_config)  # type: ignore[misc]
 
     def _prepare_prompts(self, kwargs: dict[str, Any], labels: torch.Tensor | None) -> None:
         join_sequence_media(kwargs)
@@ -174,20 +160,10 @@ class MultimodalGenerationMixin(GenerationMixin):
             kwargs["input_ids"] = tokens.masked_fill(beyond, self.stand_in_id())
 
     def _prefill(self, *args: Any, **kwargs: Any) -> Any:
-        (input_ids, settings, inputs, *more), copies = args, 1
-        if is_on(self.base_model, "shared_prefill"):
-            distinct, copies = distinct_prompts(inputs | {"input_ids": input_ids}, settings)
-            if copies > 1 and has_adapter_names(self.base_model):  # There is a name for each beam.
-                copies = 1
-            if copies > 1:
-                input_ids, inputs = distinct.pop("input_ids"), distinct
+        inputs = args[2]
         if inputs.get("span_features") is not None and "inputs_embeds" not in inputs:
-            more, kwargs = [], {"is_first_iteration": True}  # transformers tells an assistant otherwise.
-        outputs = super()._prefill(input_ids, settings, inputs, *more, **kwargs)  # type: ignore[misc]
-        if copies > 1:
-            outputs.cache.batch_repeat_interleave(copies)
-            outputs.logits = outputs.logits.repeat_interleave(copies, dim=0)
-        return outputs
+            args, kwargs = args[:3], {"is_first_iteration": True}  # transformers passes False to an assistant.
+        return super()._prefill(*args, **kwargs)  # type: ignore[misc]
 
     def prepare_inputs_for_generation(
         self,
@@ -215,19 +191,6 @@ class MultimodalGenerationMixin(GenerationMixin):
         kwargs |= {"mm_token_type_ids": token_types, "mm_encoder_outputs": encoded}
         inputs = super().prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)
         return inputs | {SPAN_POSITIONS: inputs.get("position_ids")} if encoded else inputs
-
-
-def _takes_static_cache(kwargs: Mapping[str, Any], *configs: GenerationConfig | None) -> bool:
-    """Whether the call leaves the cache to `generate`, and decodes one token at a time."""
-    sources = [kwargs, *(vars(config) for config in (*configs, kwargs.get("generation_config")) if config)]
-    others = ("cache", "cache_implementation", "assistant_model", "prompt_lookup_num_tokens", "adapter_names")
-    return not any(
-        any(one.get(name) is not None for name in others)
-        or one.get("disable_compile")
-        or one.get("use_cache") is False
-        or one.get("num_beams") not in (None, 1)
-        for one in sources
-    )
 
 
 def _by_modality(columns: torch.Tensor, token_types: torch.Tensor) -> dict[str, BaseModelOutputWithPooling]:

@@ -30,9 +30,11 @@ def encoder_outputs_of(items: Iterable[Features]) -> dict[str, BaseModelOutputWi
     return {modality: encoder_output(features) for modality, features in joined.items()}
 
 
-def encoder_output(features: Sequence[torch.Tensor], hidden: torch.Tensor | None = None) -> BaseModelOutputWithPooling:
-    """What `get_<modality>_features` returns: each item's features, and the encoder's last states."""
-    return BaseModelOutputWithPooling(last_hidden_state=hidden, pooler_output=features)  # type: ignore[arg-type]
+def encoder_output(
+    features: Sequence[torch.Tensor], tower_output: Mapping[str, Any] | None = None
+) -> BaseModelOutputWithPooling:
+    """What `get_<modality>_features` returns: the tower's output, with each item's features in `pooler_output`."""
+    return BaseModelOutputWithPooling(**{**(tower_output or {}), "pooler_output": features})
 
 
 def require_layout(consistent: bool, modality: str) -> None:

@@ -7,7 +7,6 @@ from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ...utils.errors import InputError
-from ..optimizations.widened_matmul import in_float32, widens
 
 SDPA_WITH_SINKS = "sdpa_with_sinks"
 _EXTRA_CHANNELS = 8  # One is needed. Fused kernels want a multiple of 8.
@@ -34,17 +33,12 @@ def sdpa_with_sinks(
     vectors[..., -1, width] = 1
     mask = nn.functional.pad(attention_mask, (0, 1)).to(query.dtype)
 
-    def attend(query: torch.Tensor, vectors: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        # In a decoding step the heads become the rows of one query, so that the cache is read once for all of them.
-        rows = query.transpose(1, 2) if length == 1 else query
-        vectors = vectors.expand(-1, rows.shape[1], -1, -1)
-        options = {"dropout_p": kwargs["dropout"], "scale": kwargs["scaling"]}
-        output = nn.functional.scaled_dot_product_attention(rows, vectors, vectors, mask, **options)
-        return output if length == 1 else output.transpose(1, 2)
-
-    wide = query.is_cpu and widens(module, query.dtype)
-    output = in_float32(attend, query, vectors, mask) if wide else attend(query, vectors, mask)
-    return output[..., :width].contiguous(), None
+    # In a decoding step the heads become the rows of one query, so that the cache is read once for all of them.
+    rows = query.transpose(1, 2) if length == 1 else query
+    vectors = vectors.expand(-1, rows.shape[1], -1, -1)
+    options = {"dropout_p": kwargs["dropout"], "scale": kwargs["scaling"]}
+    output = nn.functional.scaled_dot_product_attention(rows, vectors, vectors, mask, **options)
+    return (output if length == 1 else output.transpose(1, 2))[..., :width].contiguous(), None
 
 
 AttentionInterface.register(SDPA_WITH_SINKS, sdpa_with_sinks)

@@ -9,6 +9,7 @@ from transformers import Cache
 from transformers import initialization as init
 from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
 from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.utils import can_return_tuple
 
 from ...configs.base import TOKEN_TYPES
 from ...configs.deepseek_v4 import IMAGE_MARKER, DeepseekV4VisionConfig
@@ -122,6 +123,7 @@ class DeepseekVisionModel(DeepseekPrecision, MultimodalModel):
     def tokens_to_look_up(self) -> tuple[str, ...]:
         return (*self.stop_tokens, IMAGE_MARKER)
 
+    @can_return_tuple
     def get_image_features(
         self,
         pixel_values: torch.Tensor,
@@ -138,9 +140,9 @@ class DeepseekVisionModel(DeepseekPrecision, MultimodalModel):
         grids, leads = ([] if layout is None else layout.tolist() for layout in (image_grid_hw, image_lead_pads))
         shape = (sum(rows * columns for rows, columns in grids), 3 * self.config.vision_patch_size**2)
         require_layout(pixel_values.shape == shape and len(leads) == len(grids), "image")
-        hidden = self.vision(pixel_values, grids)
-        blocks = self.image_markers(self.aligner(hidden, grids), leads)
-        return encoder_output(blocks, hidden)
+        output = self.run_tower("image", pixel_values, grids, options=kwargs)
+        blocks = self.image_markers(self.aligner(output.last_hidden_state, grids), leads)
+        return encoder_output(blocks, output)
 
     def placeholder_ids(self) -> dict[str, int]:
         return {}

@@ -1,15 +1,16 @@
 """DeepSeek-V4's way from patches to a block: the ViT, the aligner and the marker vectors."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4RMSNorm
 
 from ...configs.deepseek_v4 import DeepseekV4VisionConfig, Slot, block_layout
-from ..layers.encoder import Encoder, EncoderBlock, SelfAttention, run_block
-from ..optimizations.deduplicate_inputs import deduplicate_inputs
+from ..layers.encoder import Encoder, EncoderBlock, SelfAttention
 
 _EPSILON = 1e-6  # Whatever `rms_norm_eps` says.
 
@@ -47,16 +48,14 @@ class DeepseekTower(Encoder):
         self.norm = DeepseekV4RMSNorm(width, _EPSILON)
         self.post_init()
 
-    @deduplicate_inputs()
-    def forward(self, patches: torch.Tensor, grids: Sequence[Grid]) -> torch.Tensor:
+    def forward(self, patches: torch.Tensor, grids: Sequence[Grid], **flags: Any) -> BaseModelOutputWithPooling:
         """(patches, 3 * size * size) to (patches, width). Each image attends within itself."""
         hidden = self.patch_embed["proj"](patches.to(self.dtype))
         steps = torch.arange(0, self.head_size // 2, 2, dtype=torch.float32) / (self.head_size // 2)
         places = torch.cat([torch.cartesian_prod(*map(torch.arange, grid)) for grid in grids])
         angles = (places[..., None] * (1 / self.rope_theta**steps)).flatten(1).to(hidden.device)
-        for block in self.blocks:
-            hidden = run_block(block, hidden, [rows * columns for rows, columns in grids], angles)
-        return self.norm(hidden)
+        runner = self.run_blocks(hidden, [rows * columns for rows, columns in grids], angles, **flags)
+        return runner.output(self.norm(runner.hidden))
 
 
 class DeepseekAligner(nn.Module):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from transformers import AutoModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.utils import can_return_tuple
 
 from ...configs.intern_s1 import InternS1Config
 from ...utils.errors import InputError
@@ -48,6 +49,7 @@ class InternS1Model(MultimodalModel):
     def dummy_media(self, modality: str) -> dict[str, torch.Tensor]:
         return {MAIN_INPUTS[modality]: torch.zeros(1, 3, *self.config.vision_config.tile_shape)}
 
+    @can_return_tuple
     def get_image_features(
         self, pixel_values: torch.Tensor, image_num_tiles: torch.Tensor | None = None, **kwargs: Any
     ) -> BaseModelOutputWithPooling:
@@ -55,20 +57,24 @@ class InternS1Model(MultimodalModel):
 
         `pixel_values` is all images' tiles, (tiles, 3, height, width).
         """
-        return self._encode("image", pixel_values, image_num_tiles)
+        return self._encode("image", pixel_values, image_num_tiles, kwargs)
 
+    @can_return_tuple
     def get_video_features(
         self, pixel_values_videos: torch.Tensor, video_num_frames: torch.Tensor | None = None, **kwargs: Any
     ) -> BaseModelOutputWithPooling:
         """As `get_image_features`, for all videos' frames, (frames, 3 * height * width)."""
-        return self._encode("video", pixel_values_videos, video_num_frames)
+        return self._encode("video", pixel_values_videos, video_num_frames, kwargs)
 
-    def _encode(self, modality: str, pixels: torch.Tensor, counts: torch.Tensor | None) -> BaseModelOutputWithPooling:
+    def _encode(
+        self, modality: str, pixels: torch.Tensor, counts: torch.Tensor | None, options: dict[str, Any]
+    ) -> BaseModelOutputWithPooling:
         self.require_encoder(modality)
         sizes = [1] * len(pixels) if counts is None else counts.tolist()
-        hidden = self.vision_tower(as_tiles(pixels, sum(sizes), self.config.vision_config.tile_shape, modality))
-        features = [tiles.flatten(0, 1) for tiles in self.multi_modal_projector(hidden[:, 1:]).split(sizes)]
-        return encoder_output(features, hidden)
+        tiles = as_tiles(pixels, sum(sizes), self.config.vision_config.tile_shape, modality)
+        output = self.run_tower(modality, tiles, options=options)
+        cells = self.multi_modal_projector(output.last_hidden_state[:, 1:])
+        return encoder_output([item.flatten(0, 1) for item in cells.split(sizes)], output)
 
 
 class InternS1ForCausalLM(MultimodalForCausalLM):

@@ -1,16 +1,17 @@
 """Intern-S1's tower and connector."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 from transformers import initialization as init
 from transformers.activations import ACT2FN
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from ...configs.intern_s1 import InternS1Config, InternS1VisionConfig
 from ..layers.encoder import Encoder, EncoderBlock, SelfAttention, join_patches, make_mlp
-from ..optimizations.deduplicate_inputs import deduplicate_inputs
 
 _NORMS: dict[str, Callable[[int, float], nn.Module]] = {"layer_norm": nn.LayerNorm, "rms_norm": LlamaRMSNorm}
 
@@ -66,11 +67,12 @@ class InternS1Tower(Encoder):
     def used_blocks(self) -> list[nn.Module]:
         return list(self.encoder["layer"].children())[: self.used_depth]
 
-    @deduplicate_inputs()
-    def forward(self, tiles: torch.Tensor) -> torch.Tensor:
+    def forward(self, tiles: torch.Tensor, **flags: Any) -> BaseModelOutputWithPooling:
         """(tiles, 3, height, width) to (tiles, 1 + patches, width), the class token first."""
-        hidden = self.run_on_tiles(self.embeddings(tiles.to(self.dtype)))
-        return self.layernorm(hidden) if self.layernorm is not None and self.normalises else hidden
+        runner = self.run_blocks(self.embeddings(tiles.to(self.dtype)), None, **flags)
+        if self.layernorm is not None and self.normalises:
+            return runner.output(self.layernorm(runner.hidden))
+        return runner.output(runner.hidden)
 
 
 class InternS1Projector(nn.Module):

@@ -1,7 +1,7 @@
 """The transformer block of every encoder. It takes segments packed along one axis, and attends within each."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.clip.modeling_clip import eager_attention_forward
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
@@ -34,13 +35,19 @@ class PackedAttention(nn.Module):
         value: torch.Tensor,
         query_lengths: Sequence[int],
         key_lengths: Sequence[int],
+        maps: list[torch.Tensor] | None = None,
     ) -> torch.Tensor:
-        """(tokens, width) in and out. Neighbouring segments of one size run as a batch, so nothing is padded."""
+        """(tokens, width) in and out. Neighbouring segments of one size run as a batch, so nothing is padded.
+
+        With eager attention, `maps` gets each segment's attention weights, (heads, queries, keys).
+        """
         attention = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
         head_size = query.shape[-1] // self.heads
         dropout = self.dropout if self.training else 0.0
         options: dict[str, Any] = {"scaling": head_size**-0.5, "dropout": dropout, "is_causal": False}
         runs = [(len(list(run)), *sizes) for sizes, run in groupby(zip(query_lengths, key_lengths, strict=True))]
+        if maps is not None:
+            options["output_attentions"] = True  # A kernel that has no weights to give then warns.
         if len(runs) > 1 and "flash" in (self.config._attn_implementation or ""):
             runs = [(1, len(query), len(key))]  # One call of the variable-length kernel.
             options |= flash_lengths(query_lengths, key_lengths, query.device)
@@ -50,7 +57,10 @@ class PackedAttention(nn.Module):
             runs, query.split(query_sizes), key.split(key_sizes), value.split(key_sizes), strict=True
         ):
             heads = [tensor.reshape(count, -1, self.heads, head_size).transpose(1, 2) for tensor in tensors]
-            outputs.append(attention(self, *heads, None, **options)[0].reshape(-1, query.shape[-1]))
+            output, weights = attention(self, *heads, None, **options)
+            outputs.append(output.reshape(-1, query.shape[-1]))
+            if maps is not None and weights is not None:
+                maps += weights.unbind()
         return concatenate(outputs)
 
 
@@ -77,7 +87,13 @@ class SelfAttention(PackedAttention):
         self.q_norm, self.k_norm = (LlamaRMSNorm(width) if qk_norm else nn.Identity() for _ in range(2))
         self.out_proj = nn.Linear(width, width)
 
-    def forward(self, hidden: torch.Tensor, lengths: Sequence[int], turns: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(
+        self,
+        hidden: torch.Tensor,
+        lengths: Sequence[int],
+        turns: torch.Tensor | None = None,
+        maps: list[torch.Tensor] | None = None,
+    ) -> torch.Tensor:
         if self.fused_qkv:
             query, key, value = self.qkv_proj(hidden).chunk(3, dim=-1)
         else:
@@ -85,7 +101,7 @@ class SelfAttention(PackedAttention):
         query, key = self.q_norm(query), self.k_norm(key)
         if turns is not None:
             query, key = _rotate(query, turns), _rotate(key, turns)
-        return self.out_proj(self.attend(query, key, value, lengths, lengths))
+        return self.out_proj(self.attend(query, key, value, lengths, lengths, maps))
 
 
 def _rotate(states: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
@@ -137,15 +153,25 @@ class EncoderBlock(GradientCheckpointingLayer):
         )
         self.drop_path = nn.Dropout(drop_path)  # As a module, it is found by code that turns dropout off.
 
-    def forward(self, hidden: torch.Tensor, lengths: Sequence[int], turns: torch.Tensor | None = None) -> torch.Tensor:
-        """`hidden` is (tokens, width), the segments of `lengths` one after the other. `turns` is from `run_block`."""
+    def forward(
+        self,
+        hidden: torch.Tensor,
+        lengths: Sequence[int],
+        turns: torch.Tensor | None = None,
+        output_attentions: bool = False,
+    ) -> torch.Tensor | tuple[torch.Tensor, ...]:
+        """`hidden` is (tokens, width), the segments of `lengths` one after the other. `turns` are rotary.
+
+        With `output_attentions`, each segment's attention weights follow the result.
+        """
         outputs = []
+        maps: list[torch.Tensor] | None = [] if output_attentions else None
         for place, run in chunks(lengths, hidden.device):
             part = hidden[place]
-            attended = self.self_attn(self.layer_norm1(part), run, None if turns is None else turns[place])
+            attended = self.self_attn(self.layer_norm1(part), run, None if turns is None else turns[place], maps)
             part = part + self._scale(attended, self.lambda_1, run)
             outputs.append(part + self._scale(self.mlp(self.layer_norm2(part)), self.lambda_2, run))
-        return concatenate(outputs)
+        return concatenate(outputs) if maps is None else (concatenate(outputs), *maps)
 
     def _scale(self, branch: torch.Tensor, scale: torch.Tensor | None, lengths: list[int]) -> torch.Tensor:
         if scale is not None:
@@ -175,19 +201,46 @@ def join_patches(patches: torch.Tensor, grid: tuple[int, int], side: int) -> tor
     return squares.transpose(2, 3).flatten(3).flatten(1, 2)
 
 
-def run_block(
-    block: nn.Module, hidden: torch.Tensor, lengths: Sequence[int], angles: torch.Tensor | None = None
-) -> torch.Tensor:
-    """Call `block`, building a graph only from the first trainable parameter on. `angles` are rotary, in float32."""
-    # As complex numbers they escape FSDP's mixed precision, which would round every real input to 16 bits.
-    layout = (lengths, None if angles is None else torch.complex(angles.cos(), angles.sin()))
-    if not torch.is_grad_enabled() or hidden.requires_grad:
-        return block(hidden, *layout)
-    if any(parameter.requires_grad for parameter in block.parameters()):
-        # Reentrant checkpointing gives parameters no gradient unless an input requires one.
-        return block(hidden.detach().requires_grad_(), *layout)
-    with torch.no_grad():
-        return block(hidden, *layout)
+class BlockRunner:
+    """Takes a tower's states through its blocks, and keeps the layer outputs that were asked for.
+
+    The states are (tiles, patches, width), or (tokens, width) with the segments' lengths.
+    """
+
+    def __init__(
+        self, hidden: torch.Tensor, output_hidden_states: bool | list[int] = False, output_attentions: bool = False
+    ) -> None:
+        self.hidden, self.output_hidden_states, self.output_attentions = hidden, output_hidden_states, output_attentions
+        self.hidden_states = [hidden] if output_hidden_states else []
+        self.attentions: list[torch.Tensor] = []
+
+    def run(self, block: nn.Module, lengths: Sequence[int] | None = None, angles: torch.Tensor | None = None) -> None:
+        """Call `block`, with a graph only from the first trainable parameter on. `angles` are rotary, in float32."""
+        tokens = self.hidden.flatten(0, -2)
+        lengths = [self.hidden.shape[1]] * len(self.hidden) if lengths is None else lengths
+        # As complex numbers they escape FSDP's mixed precision, which would round every real input to 16 bits.
+        turns = None if angles is None else torch.complex(angles.cos(), angles.sin())
+        if torch.is_grad_enabled() and not tokens.requires_grad and any(w.requires_grad for w in block.parameters()):
+            # Reentrant checkpointing gives parameters no gradient unless an input requires one.
+            tokens = tokens.detach().requires_grad_()
+        with torch.set_grad_enabled(torch.is_grad_enabled() and tokens.requires_grad):
+            output = block(tokens, lengths, turns, self.output_attentions)
+        tokens, *maps = output if self.output_attentions else [output]
+        self.hidden = tokens.view(self.hidden.shape)
+        if self.output_hidden_states:
+            self.hidden_states.append(self.hidden)
+        if maps:  # (segments, heads, longest, longest), with zeros past a segment's end.
+            longest = max(lengths)
+            self.attentions.append(torch.stack([nn.functional.pad(m, (0, longest - m.shape[-1]) * 2) for m in maps]))
+
+    def output(self, last_hidden_state: torch.Tensor, tokens: torch.Tensor | None = None) -> BaseModelOutputWithPooling:
+        """The tower's output. A tower that holds its connector also gives that one's `tokens`."""
+        fields: dict[str, Any] = {"last_hidden_state": last_hidden_state, "pooler_output": tokens}
+        if self.output_hidden_states:
+            depths = range(len(self.hidden_states))
+            wanted = depths if self.output_hidden_states is True else [depths[i] for i in self.output_hidden_states]
+            fields["hidden_states"] = tuple(self.hidden_states[i] if i in wanted else None for i in depths)
+        return BaseModelOutputWithPooling(**fields, attentions=(*self.attentions,) if self.output_attentions else None)  # type: ignore[arg-type]
 
 
 class Encoder(PreTrainedModel):
@@ -206,9 +259,15 @@ class Encoder(PreTrainedModel):
         """The blocks that the features depend on."""
         return [module for module in self.modules() if isinstance(module, EncoderBlock)]
 
-    def run_on_tiles(self, hidden: torch.Tensor) -> torch.Tensor:
-        """(tiles, patches, width) through the used blocks. Each tile attends within itself."""
-        tokens = hidden.flatten(0, 1)
+    def layout_key(self, layout: Any) -> Hashable:
+        """The part of a segment's layout that its outputs depend on, besides its pixels."""
+        return tuple(layout)
+
+    def run_blocks(
+        self, hidden: torch.Tensor, lengths: Sequence[int] | None, angles: torch.Tensor | None = None, **flags: Any
+    ) -> BlockRunner:
+        """Run every used block with the same segments. `flags` are the layer outputs to keep."""
+        runner = BlockRunner(hidden, **flags)
         for block in self.used_blocks():
-            tokens = run_block(block, tokens, [hidden.shape[1]] * len(hidden))
-        return tokens.view(hidden.shape)
+            runner.run(block, lengths, angles)
+        return runner

@@ -7,6 +7,7 @@ from torch import nn
 from transformers import AutoModel
 from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.utils import can_return_tuple
 
 from ...configs.llava_onevision import LlavaOnevisionConfig, Tiling
 from ...utils.errors import InputError
@@ -73,6 +74,7 @@ class OneVisionModel(MultimodalModel):
             return {"pixel_values_videos": tile, "video_num_frames": one}
         return {"pixel_values": tile, "image_sizes": torch.tensor([[size, size]]), "image_num_tiles": one}
 
+    @can_return_tuple
     def get_image_features(
         self,
         pixel_values: torch.Tensor,
@@ -102,10 +104,11 @@ class OneVisionModel(MultimodalModel):
             require_layout(len(pixel_values) == len(counts), "image")
             pixel_values = torch.cat([tiles[:count] for tiles, count in zip(pixel_values, counts, strict=True)])
 
-        hidden, maps = self._encode(pixel_values, counts, "image")
+        output, maps = self._encode(pixel_values, counts, "image", kwargs)
         features = [self._lay_out(image_maps, tiling) for image_maps, tiling in zip(maps, tilings, strict=True)]
-        return encoder_output(features, hidden)
+        return encoder_output(features, output)
 
+    @can_return_tuple
     def get_video_features(
         self, pixel_values_videos: torch.Tensor, video_num_frames: torch.Tensor | None = None, **kwargs: Any
     ) -> BaseModelOutputWithPooling:
@@ -120,18 +123,18 @@ class OneVisionModel(MultimodalModel):
             pixel_values_videos = pixel_values_videos.flatten(0, 1)
         else:
             counts = [] if video_num_frames is None else video_num_frames.tolist()
-        hidden, maps = self._encode(pixel_values_videos, counts, "video")
+        output, maps = self._encode(pixel_values_videos, counts, "video", kwargs)
         side = self.config.geometry.pooled_side
         features = [self.image_newline(_resize(frames, (side, side)).flatten(0, 2)[None]) for frames in maps]
-        return encoder_output(features, hidden)
+        return encoder_output(features, output)
 
     def _encode(
-        self, pixels: torch.Tensor, counts: list[int], modality: str
-    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        self, pixels: torch.Tensor, counts: list[int], modality: str, options: dict[str, Any]
+    ) -> tuple[BaseModelOutputWithPooling, list[torch.Tensor]]:
         """The tower's output, and per item its projected feature maps (tiles, side, side, width)."""
         size, side = self.config.geometry.tile_size, self.config.geometry.side
-        hidden = self.vision_tower(as_tiles(pixels, sum(counts), (size, size), modality))
-        return hidden, self.multi_modal_projector(hidden).unflatten(1, (side, side)).split(counts)
+        output = self.run_tower(modality, as_tiles(pixels, sum(counts), (size, size), modality), options=options)
+        return output, self.multi_modal_projector(output.last_hidden_state).unflatten(1, (side, side)).split(counts)
 
     def _lay_out(self, maps: torch.Tensor, tiling: Tiling) -> torch.Tensor:
         whole, tiles = maps[0].flatten(0, 1), maps[1:]

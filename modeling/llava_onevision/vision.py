@@ -1,13 +1,14 @@
 """LLaVA-OneVision's tower, and the vector that ends a row of features."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig, SiglipVisionConfig
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from ..layers.encoder import Encoder, run_block, vit_blocks
-from ..optimizations.deduplicate_inputs import deduplicate_inputs
+from ..layers.encoder import BlockRunner, Encoder, vit_blocks
 
 
 class OneVisionEmbeddings(nn.Module):
@@ -38,18 +39,15 @@ class OneVisionTower(Encoder):
     def used_blocks(self) -> list[nn.Module]:
         return list(self.encoder["layers"].children())[: max(self.taps)]
 
-    @deduplicate_inputs()
-    def forward(self, tiles: torch.Tensor) -> torch.Tensor:
+    def forward(self, tiles: torch.Tensor, **flags: Any) -> BaseModelOutputWithPooling:
         """(tiles, 3, size, size) to (tiles, patches, width)."""
-        hidden = self.embeddings(tiles.to(self.dtype))
-        count, patches, _ = hidden.shape
-        hidden = hidden.flatten(0, 1)
-        tapped = {0: hidden} if 0 in self.taps else {}
+        runner = BlockRunner(self.embeddings(tiles.to(self.dtype)), **flags)
+        tapped = {0: runner.hidden} if 0 in self.taps else {}
         for depth, block in enumerate(self.used_blocks(), start=1):
-            hidden = run_block(block, hidden, [patches] * count)
+            runner.run(block)
             if depth in self.taps:
-                tapped[depth] = hidden
-        return torch.cat([tapped[depth].to(hidden.device) for depth in self.taps], dim=-1).view(count, patches, -1)
+                tapped[depth] = runner.hidden
+        return runner.output(torch.cat([tapped[depth].to(runner.hidden.device) for depth in self.taps], dim=-1))
 
 
 class OneVisionNewline(nn.Module):

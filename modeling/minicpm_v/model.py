@@ -9,6 +9,7 @@ from torch import nn
 from transformers import AutoModel
 from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.utils import can_return_tuple
 
 from ...configs.minicpm_v import NO_TIME, PLACEHOLDER, MiniCPMOConfig, MiniCPMVConfig, View
 from ...utils.errors import InputError
@@ -108,6 +109,7 @@ class MiniCPMVModel(MultimodalModel):
             f"{modality}_num_views": torch.tensor([1]),
         }
 
+    @can_return_tuple
     def get_image_features(
         self,
         pixel_values: torch.Tensor,
@@ -119,8 +121,9 @@ class MiniCPMVModel(MultimodalModel):
 
         `pixel_values` is all views' patches (patches, 3 * size * size), and `image_views` has a `View` per row.
         """
-        return self._encode("image", pixel_values, image_views, image_num_views)
+        return self._encode("image", pixel_values, image_views, image_num_views, kwargs)
 
+    @can_return_tuple
     def get_video_features(
         self,
         pixel_values_videos: torch.Tensor,
@@ -129,10 +132,15 @@ class MiniCPMVModel(MultimodalModel):
         **kwargs: Any,
     ) -> BaseModelOutputWithPooling:
         """As `get_image_features`, with one tensor per video."""
-        return self._encode("video", pixel_values_videos, video_views, video_num_views)
+        return self._encode("video", pixel_values_videos, video_views, video_num_views, kwargs)
 
     def _encode(
-        self, modality: str, patches: torch.Tensor, table: torch.Tensor | None, counts: torch.Tensor | None
+        self,
+        modality: str,
+        patches: torch.Tensor,
+        table: torch.Tensor | None,
+        counts: torch.Tensor | None,
+        options: dict[str, Any],
     ) -> BaseModelOutputWithPooling:
         self.require_encoder(modality)
         size = self.config.vision_config.patch_size
@@ -144,10 +152,10 @@ class MiniCPMVModel(MultimodalModel):
         runs = groupby(zip(owners, views, strict=True), key=lambda pair: (pair[0], pair[1].span))
         spans = [(owner, [view for _, view in run]) for (owner, _), run in runs]
 
-        hidden = self.vpm(patches.view(-1, 3, size, size), views)
-        vectors = self.resampler(hidden, [span for _, span in spans])
+        output = self.run_tower(modality, patches.view(-1, 3, size, size), views, options=options)
+        vectors = self.resampler(output.last_hidden_state, [span for _, span in spans])
         per_item = vectors.split([len(list(run)) for _, run in groupby(owner for owner, _ in spans)])
-        return encoder_output([v.flatten(0, 1) for v in per_item], hidden)
+        return encoder_output([item.flatten(0, 1) for item in per_item], output)
 
 
 class MiniCPMVForCausalLM(ModelCardChat, MultimodalForCausalLM):

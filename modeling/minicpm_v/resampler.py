@@ -9,7 +9,6 @@ from torch import nn
 from ...configs.minicpm_v import NO_TIME, MiniCPMVConfig, View
 from ..layers.chunks import chunks, concatenate
 from ..layers.encoder import PackedAttention
-from ..optimizations.redirect import linear
 
 _HEAD_SIZE = 128
 _EPSILON = 1e-6
@@ -31,7 +30,14 @@ def _key_positions(view: View, width: int, device: torch.device) -> torch.Tensor
     return positions + sinusoids(torch.tensor([view.time], device=device), width)
 
 
-class ResamplerAttention(PackedAttention):
+class BareWeights(nn.Module):
+    """A module that multiplies by weights which the checkpoint keeps outside of any linear layer."""
+
+    def project(self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        return nn.functional.linear(inputs, weight, bias)
+
+
+class ResamplerAttention(PackedAttention, BareWeights):
     """The weights of `nn.MultiheadAttention`, with an `out_proj` that is called, so adapters and quantization work."""
 
     def __init__(self, config: MiniCPMVConfig, width: int) -> None:
@@ -47,12 +53,12 @@ class ResamplerAttention(PackedAttention):
     ) -> torch.Tensor:
         """The same `queries` attend to each segment of `keys`, giving (segments * queries, width)."""
         weights, biases = self.in_proj_weight.chunk(3), self.in_proj_bias.chunk(3)
-        query, key, value = map(linear, [self] * 3, (queries, keys, values), weights, biases)
+        query, key, value = map(self.project, (queries, keys, values), weights, biases)
         segments = len(lengths)
         return self.out_proj(self.attend(query.repeat(segments, 1), key, value, [len(query)] * segments, lengths))
 
 
-class Resampler(nn.Module):
+class Resampler(BareWeights):
     def __init__(self, config: MiniCPMVConfig) -> None:
         super().__init__()
         width, tower_width = config.text_config.hidden_size, config.vision_config.hidden_size
@@ -74,4 +80,4 @@ class Resampler(nn.Module):
             views = [view for span in islice(remaining, len(lengths)) for view in span]
             positions = torch.cat([_key_positions(view, values.shape[-1], values.device) for view in views])
             outputs.append(self.attn(queries, values + positions.to(values.dtype), values, lengths))
-        return linear(self, self.ln_post(concatenate(outputs)).unflatten(0, (len(spans), -1)), self.proj.T)
+        return self.project(self.ln_post(concatenate(outputs)).unflatten(0, (len(spans), -1)), self.proj.T)

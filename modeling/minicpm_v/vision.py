@@ -1,17 +1,16 @@
 """MiniCPM-V's towers, which see each view alone."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig, SiglipVisionConfig
 from transformers import initialization as init
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ...configs.minicpm_v import View
-from ..layers.encoder import Encoder, run_block, vit_blocks
-from ..optimizations.deduplicate_inputs import deduplicate_inputs
-
-_once_per_view = deduplicate_inputs(lambda view: (view.rows, view.columns, view.padded_length))
+from ..layers.encoder import Encoder, vit_blocks
 
 
 class ResizedPositions(nn.Module):
@@ -31,10 +30,15 @@ class ResizedPositions(nn.Module):
         return hidden + torch.cat([resized[view.rows, view.columns] for view in views]).to(hidden.dtype)
 
 
-class TimmTower(Encoder):
-    """The tower of 2.0."""
-
+class ViewTower(Encoder):
     config_class = SiglipVisionConfig
+
+    def layout_key(self, layout: View) -> tuple[int, int, int]:
+        return layout.rows, layout.columns, layout.padded_length
+
+
+class TimmTower(ViewTower):
+    """The tower of 2.0."""
 
     def __init__(self, config: PreTrainedConfig, depth: int) -> None:
         super().__init__(config)
@@ -49,13 +53,11 @@ class TimmTower(Encoder):
         if isinstance(module, ResizedPositions):
             init.normal_(module.weight, std=0.02)
 
-    @_once_per_view
-    def forward(self, patches: torch.Tensor, views: Sequence[View]) -> torch.Tensor:
+    def forward(self, patches: torch.Tensor, views: Sequence[View], **flags: Any) -> BaseModelOutputWithPooling:
         """(patches, 3, size, size) to (patches, width)."""
         hidden = self.pos_embed(self.patch_embed(patches.to(self.dtype)).flatten(1), views)
-        for block in self.blocks:
-            hidden = run_block(block, hidden, [view.length for view in views])
-        return self.norm(hidden)
+        runner = self.run_blocks(hidden, [view.length for view in views], **flags)
+        return runner.output(self.norm(runner.hidden))
 
 
 def buckets(count: int, side: int) -> torch.Tensor:
@@ -86,14 +88,12 @@ class BucketEmbeddings(nn.Module):
         return hidden + positions.to(hidden.device)
 
 
-class BucketTower(Encoder):
+class BucketTower(ViewTower):
     """The tower from 2.5 on.
 
     2.5 was released with two oddities, which `as_strip` and `padded` keep: a view is one row of patches, and the zeros
     that pad it take part in attention.
     """
-
-    config_class = SiglipVisionConfig
 
     def __init__(self, config: PreTrainedConfig, depth: int, as_strip: bool, padded: bool) -> None:
         super().__init__(config)
@@ -104,15 +104,13 @@ class BucketTower(Encoder):
         self.post_layernorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
         self.post_init()
 
-    @_once_per_view
-    def forward(self, patches: torch.Tensor, views: Sequence[View]) -> torch.Tensor:
+    def forward(self, patches: torch.Tensor, views: Sequence[View], **flags: Any) -> BaseModelOutputWithPooling:
         """(patches, 3, size, size) to (patches, width)."""
         lengths = [view.padded_length if self.padded else view.length for view in views]
         if self.padded:
             real = torch.cat([torch.arange(view.padded_length) < view.length for view in views]).to(patches.device)
             patches = patches.new_zeros(len(real), *patches.shape[1:]).index_put((real,), patches)
         grids = [(1, length) for length in lengths] if self.as_strip else [(view.rows, view.columns) for view in views]
-        hidden = self.embeddings(patches.to(self.dtype), grids)
-        for block in self.encoder["blocks"].children():
-            hidden = run_block(block, hidden, lengths)
-        return self.post_layernorm(hidden[real.to(hidden.device)] if self.padded else hidden)
+        runner = self.run_blocks(self.embeddings(patches.to(self.dtype), grids), lengths, **flags)
+        hidden = runner.hidden[real.to(runner.hidden.device)] if self.padded else runner.hidden
+        return runner.output(self.post_layernorm(hidden))

@@ -8,34 +8,34 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from ..core.causal_lm import ItemCount, MultimodalForCausalLM
 from ..layers.chunks import count_chunks
 from ..layers.parallel import is_sharded
-from .switches import is_on, is_watched
+from .switches import has_user_hooks, is_on
 from .trim_heap import trim_if_grown
 
 Score = Callable[[torch.Tensor], torch.Tensor]
-ItemCount = torch.Tensor | int | None  # The labelled tokens of a whole step, as `Trainer` counts them.
-HEAD_SHARE = 8  # Of an encoder's tokens at a time, since a token's logits are far larger than its states.
+HEAD_SHARE = 8  # A chunk has an eighth of an encoder's tokens, since a token's logits are far larger than its states.
 _GAIN = 2.0**10  # Keeps small gradients of the logits from vanishing in float16, as a trainer's loss scale would.
 
 
-def should_chunk(model: PreTrainedModel, hidden: torch.Tensor) -> bool:
-    """Whether `loss_in_chunks` gives the loss of `model` for `hidden` (tokens, width) with less memory, and as fast."""
+class ChunkedLoss(MultimodalForCausalLM):
+    def loss_from_states(self, hidden: torch.Tensor, targets: torch.Tensor, num_items: ItemCount) -> torch.Tensor:
+        if not (is_on(self, "chunked_loss") and _should_chunk(self, hidden)):
+            return super().loss_from_states(hidden, targets, num_items)
+        total = _SummedLoss.apply(hidden, targets, self._score, is_on(self, "trim_heap"))
+        return total / torch.as_tensor(len(targets) if num_items is None else num_items, device=total.device)
+
+
+def _should_chunk(model: PreTrainedModel, hidden: torch.Tensor) -> bool:
+    """Whether chunks give the same loss for `hidden` (tokens, width) with less memory, and no more slowly."""
     if torch.compiler.is_compiling() or count_chunks(hidden, HEAD_SHARE) <= 1 or not hidden.requires_grad:
         return False
     if model.loss_function is not ForCausalLMLoss or torch._C._are_functorch_transforms_active():
         return False
     head = model.get_output_embeddings()
-    at_hand = not any(weight.requires_grad or weight.is_meta for weight in head.parameters())
-    return at_hand and not is_sharded(model) and not is_watched([head])
-
-
-def loss_in_chunks(
-    model: nn.Module, score: Score, hidden: torch.Tensor, targets: torch.Tensor, items_in_batch: ItemCount
-) -> torch.Tensor:
-    """The cross entropy of `score(hidden)`, per token of the batch. Nothing in `score` may want a gradient."""
-    total = _SummedLoss.apply(hidden, targets, score, is_on(model, "trim_heap"))
-    return total / torch.as_tensor(len(targets) if items_in_batch is None else items_in_batch, device=total.device)
+    is_frozen = not any(weight.requires_grad or weight.is_meta for weight in head.parameters())
+    return is_frozen and not is_sharded(model) and not has_user_hooks([head])
 
 
 def _summed(score: Score, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -4,14 +4,14 @@ Its inner tensors are the largest of a layer. A CPU pays for each page of a larg
 leaves holes of that size, which add up to many times the memory in use.
 """
 
-from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..layers.chunks import count_chunks
-from .switches import is_on, is_watched
+from .overrides import set_override
+from .switches import has_user_hooks, is_on
 from .trim_heap import trim_if_grown
 
 _PROJECTIONS = {"gate_proj", "up_proj", "down_proj"}
@@ -19,8 +19,7 @@ _TRAINING_SHARE = 4  # With a graph, and with adapters in float32, a token takes
 
 
 class _InChunks(nn.Module):
-    stock_class: type[nn.Module]
-    was_watched = False
+    had_user_hooks = False
 
     def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         run = super().forward
@@ -39,29 +38,17 @@ class _InChunks(nn.Module):
         if (chunks := count_chunks(hidden, _TRAINING_SHARE if self.training else 1)) <= 1:
             return 1
         if torch._C._current_graph_task_id() == -1:  # No backward pass is running.
-            self.was_watched = is_watched(self.children())
+            self.had_user_hooks = has_user_hooks(self.children())
         # Each chunk would fetch offloaded, sharded or quantized weights again, and add to a trained one's gradient.
         weights = [getattr(getattr(self, name), "weight", None) for name in _PROJECTIONS]
-        at_hand = all(
+        in_memory = all(
             type(weight) is nn.Parameter and weight.is_cpu and not (weight.requires_grad and self.training)
             for weight in weights
         )
-        return chunks if at_hand and not self.was_watched else 1
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _new, (self.stock_class,), self.__getstate__()  # Pickle finds no class under our name.
-
-
-@cache
-def _in_chunks(stock: Any) -> type[nn.Module]:
-    return type(stock.__name__, (_InChunks, stock), {"stock_class": stock})
-
-
-def _new(stock: Any) -> nn.Module:
-    return object.__new__(_in_chunks(stock))
+        return chunks if in_memory and not self.had_user_hooks else 1
 
 
 def chunk_mlp(module: nn.Module) -> None:
-    """Give a gated MLP of transformers a subclass of the same name that works in chunks."""
+    """Make a gated MLP of transformers work in chunks."""
     if type(module).__module__.startswith("transformers.") and module._modules.keys() >= _PROJECTIONS:
-        module.__class__ = _in_chunks(type(module))  # type: ignore[arg-type]
+        set_override(module, _InChunks)

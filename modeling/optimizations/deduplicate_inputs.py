@@ -4,49 +4,47 @@ They are common: one image with several questions or replies, a still stretch of
 whose overview is also its only tile.
 """
 
-import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from transformers.utils import ModelOutput
 
-from ..layers.encoder import PackedAttention
-from .switches import is_on, is_watched
+from ..layers.encoder import Encoder, PackedAttention
+from .overrides import set_override
+from .switches import has_user_hooks
 
-Forward = Callable[..., Any]
+
+class _WithoutRepeats(nn.Module):
+    """For a tower's `forward(tiles)`, or its `forward(patches, layouts)` with each segment's rows and columns first."""
+
+    layout_key: Any
+
+    def forward(self, values: torch.Tensor, *layouts: Sequence[Any], **kwargs: Any) -> ModelOutput:
+        run = super().forward
+        if torch.compiler.is_compiling() or kwargs or values.requires_grad or values.is_meta or not _may_skip(self):
+            return run(values, *layouts, **kwargs)
+        lengths = [layout[0] * layout[1] for layout in layouts[0]] if layouts else [1] * len(values)
+        segments = values.split(lengths)
+        sources = _first_equals(segments, list(map(self.layout_key, layouts[0])) if layouts else lengths)
+        kept = sorted(set(sources))
+        if len(kept) == len(sources):
+            return run(values, *layouts)
+        distinct = torch.cat([segments[index] for index in kept])
+        outputs = run(distinct, *([table[index] for index in kept] for table in layouts))
+
+        def repeat(output: torch.Tensor) -> torch.Tensor:
+            parts = output.split([lengths[index] * len(output) // len(distinct) for index in kept])
+            by_source = dict(zip(kept, parts, strict=True))
+            return torch.cat([by_source[index] for index in sources])
+
+        return type(outputs)(**{name: repeat(output) for name, output in outputs.items()})
 
 
-def deduplicate_inputs(key: Callable[[Any], Hashable] = tuple) -> Callable[[Forward], Forward]:
-    """For a tower's `forward(tiles)`, or its `forward(patches, layouts)` with each segment's rows and columns first.
-
-    A segment's outputs must follow from its values and the `key` of its layout, and be in proportion to its length.
-    """
-
-    def decorate(forward: Forward) -> Forward:
-        @functools.wraps(forward)
-        def without_repeats(tower: nn.Module, values: torch.Tensor, *layouts: Sequence[Any]) -> Any:
-            if torch.compiler.is_compiling() or values.requires_grad or values.is_meta or not _may_skip(tower):
-                return forward(tower, values, *layouts)
-            lengths = [layout[0] * layout[1] for layout in layouts[0]] if layouts else [1] * len(values)
-            segments = values.split(lengths)
-            sources = _first_equals(segments, list(map(key, layouts[0])) if layouts else lengths)
-            kept = sorted(set(sources))
-            if len(kept) == len(sources):
-                return forward(tower, values, *layouts)
-            distinct = torch.cat([segments[index] for index in kept])
-            outputs = forward(tower, distinct, *([table[index] for index in kept] for table in layouts))
-
-            def repeat(output: torch.Tensor) -> torch.Tensor:
-                parts = output.split([lengths[index] * len(output) // len(distinct) for index in kept])
-                by_source = dict(zip(kept, parts, strict=True))
-                return torch.cat([by_source[index] for index in sources])
-
-            return tuple(map(repeat, outputs)) if isinstance(outputs, tuple) else repeat(outputs)
-
-        return without_repeats
-
-    return decorate
+def deduplicate_tower(module: nn.Module) -> None:
+    if isinstance(module, Encoder) and module.main_input_name == "pixel_values":
+        set_override(module, _WithoutRepeats)
 
 
 def _first_equals(segments: Sequence[torch.Tensor], keys: Sequence[Hashable]) -> list[int]:
@@ -64,7 +62,7 @@ def _first_equals(segments: Sequence[torch.Tensor], keys: Sequence[Hashable]) ->
 
 
 def _may_skip(tower: nn.Module) -> bool:
-    return is_on(tower, "deduplicate_inputs") and not _draws_random_numbers(tower) and not is_watched(tower.children())
+    return not _draws_random_numbers(tower) and not has_user_hooks(tower.children())
 
 
 def _draws_random_numbers(tower: nn.Module) -> bool:

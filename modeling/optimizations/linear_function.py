@@ -1,4 +1,4 @@
-"""What the kernels share that bring a derivative of their own."""
+"""The base of the matmul kernels, which define their own backward pass."""
 
 from typing import Any
 

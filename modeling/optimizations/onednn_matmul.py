@@ -9,17 +9,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from .dot_products import is_amd_with_mkl
 from .linear_function import LinearFunction
 from .switches import is_on
 
-_FEWEST_WEIGHTS = 2**18  # Below this, the cost of each call outweighs.
+_FEWEST_WEIGHTS = 2**18  # Below this, the overhead of a call outweighs the gain.
 
 
 @cache
 def _is_faster() -> bool:
-    has_it = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    return has_it and is_amd_with_mkl() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    has_onednn = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
+    is_amd_with_mkl = "AMD" in name and torch.backends.mkl.is_available()
+    return has_onednn and is_amd_with_mkl and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def takes_onednn(module: nn.Module, weight: torch.Tensor) -> bool:
@@ -28,7 +29,7 @@ def takes_onednn(module: nn.Module, weight: torch.Tensor) -> bool:
 
 
 class OneDnnLinear(LinearFunction):
-    """The operation has no derivative of its own."""
+    """torch defines no derivative for oneDNN's operator."""
 
     @staticmethod
     def forward(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

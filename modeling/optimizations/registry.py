@@ -7,25 +7,25 @@ from torch import nn
 
 from ...utils.errors import InputError
 from .chunked_mlp import chunk_mlp
-from .folded_query import tune_attention
-from .redirect import redirect_matmul
+from .cpu_layers import choose_matmul
+from .deduplicate_inputs import deduplicate_tower
 from .trim_heap import trim_before_layer
+from .widened_matmul import widen_attention
 
-# Each has a file of its name. Those without a function to prepare a module ask `is_on` when their case comes up.
+# Each has a file of its name, and these functions to prepare a module. The last three override methods of the model.
 OPTIMIZATIONS: dict[str, tuple[Callable[[nn.Module], None], ...]] = {
-    "folded_query": (tune_attention,),
-    "widened_matmul": (redirect_matmul, tune_attention),
-    "dot_products": (redirect_matmul,),
-    "onednn_matmul": (redirect_matmul,),
+    "widened_matmul": (choose_matmul, widen_attention),
+    "onednn_matmul": (choose_matmul,),
+    "deduplicate_inputs": (deduplicate_tower,),
     "chunked_mlp": (chunk_mlp,),
     "trim_heap": (trim_before_layer,),
-    **dict.fromkeys(("chunked_loss", "auto_packing", "shared_prefill", "deduplicate_inputs"), ()),
+    **dict.fromkeys(("chunked_loss", "auto_packing", "shared_prefill"), ()),
 }
 _VARIABLE = "POLYVLM_OPTIMIZATIONS"
 
 
 def selected_optimizations() -> frozenset[str]:
-    """Those that the environment names, with commas between: by default all, and none for "none"."""
+    """The optimizations that POLYVLM_OPTIMIZATIONS lists. It may also be "none", or "all", which is the default."""
     names = set((os.environ.get(_VARIABLE) or "all").lower().replace(",", " ").split())
     if unknown := sorted(names - {"all", "none", *OPTIMIZATIONS}):
         raise InputError(f"{_VARIABLE} names {unknown[0]!r}. Use all, none, or some of: {', '.join(OPTIMIZATIONS)}.")

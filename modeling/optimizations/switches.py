@@ -1,20 +1,24 @@
-"""What an optimization asks of a module before it acts."""
+"""What an optimization checks before it acts on a module."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.nn.modules import module as every_module
+
+Hook = TypeVar("Hook", bound=Callable[..., Any])
+# The Python module of transformers' hooks that stay in place after a call has asked for hidden states.
+RECORDING_HOOKS = "transformers.utils.output_capturing"
 
 
 def is_on(module: nn.Module, optimization: str) -> bool:
     return optimization in getattr(module, "optimizations", ())
 
 
-def is_watched(roots: Iterable[nn.Module], but: str = "") -> bool:
-    """Whether someone else's hook is on or under `roots`. It expects one call, with all of the tokens.
+def has_user_hooks(roots: Iterable[nn.Module], but: str = "") -> bool:
+    """Whether a hook that is not ours is on or under `roots`. Such a hook expects one call with all of the tokens.
 
-    The hooks that the Python module `but` defines do not count.
+    Hooks that are defined in the Python module `but` do not count.
     """
     hooks = [*every_module._global_forward_pre_hooks.values(), *every_module._global_forward_hooks.values()]
     for module in (module for root in roots for module in root.modules()):
@@ -25,11 +29,7 @@ def is_watched(roots: Iterable[nn.Module], but: str = "") -> bool:
     )
 
 
-def set_pre_hook(module: nn.Module, hook: Callable[..., Any], wanted: bool) -> None:
-    """Add or remove a forward pre-hook that `is_watched` passes over."""
+def mark_as_ours(hook: Hook) -> Hook:
+    """Make `has_user_hooks` ignore `hook`."""
     vars(hook)["is_optimization"] = True
-    keys = [key for key, present in module._forward_pre_hooks.items() if present is hook]
-    if wanted and not keys:
-        module.register_forward_pre_hook(hook)
-    elif keys and not wanted:
-        del module._forward_pre_hooks[keys[0]]
+    return hook

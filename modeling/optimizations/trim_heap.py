@@ -12,12 +12,12 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..layers.heap import trim
-from .switches import set_pre_hook
+from .switches import mark_as_ours
 
-_SLACK = 2**29  # The bytes that the process may grow by in between. Pages that were handed back cost time to get again.
+_SLACK = 2**29  # The bytes that the process may grow by between trims. Getting pages back from the system costs time.
 _STATUS = Path("/proc/self/statm")
 _HAS_STATUS = _STATUS.exists()
-_least = 0  # The least resident memory since the last time.
+_least = 0  # The least resident memory since the last trim.
 
 
 def _resident() -> int:
@@ -26,9 +26,12 @@ def _resident() -> int:
 
 def trim_before_layer(module: nn.Module) -> None:
     """Checkpointing calls a layer's hooks again when it runs the layer again."""
-    set_pre_hook(module, _before_layer, isinstance(module, GradientCheckpointingLayer) and _HAS_STATUS)
+    is_layer = isinstance(module, GradientCheckpointingLayer)
+    if is_layer and _HAS_STATUS and _before_layer not in module._forward_pre_hooks.values():
+        module.register_forward_pre_hook(_before_layer)
 
 
+@mark_as_ours
 def _before_layer(layer: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
     if args:
         trim_if_grown(args[0])

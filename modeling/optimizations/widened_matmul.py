@@ -1,7 +1,7 @@
 """Multiplying in float32 on a CPU that has no instructions for half precision.
 
-There bfloat16 matmuls take three times as long as float32 ones with AVX512. With AVX2 they take seven times, and their
-gradients seventy. So the weights stay as they are, and each matmul widens a block of them at a time.
+There bfloat16 matmuls take three times as long as float32 ones with AVX512, and eight times with AVX2. Their gradients
+are slower still. So the weights stay as they are, and each matmul converts a block of them at a time.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,11 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import functional
+from transformers import AttentionInterface
 
+from ..layers.attention import route_sdpa
 from .linear_function import LinearFunction
 from .switches import is_on
 
-FEWEST_ROWS = 6  # With fewer, widening the weights costs more than it saves.
+WIDENED_SDPA = "widened_sdpa"
+FEWEST_ROWS = 6  # With fewer, converting the weights costs more than it saves.
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 2**18, 2**22  # In weights. A few rows gain from a block that stays in the cache.
 
 
@@ -40,7 +43,7 @@ def widens(module: nn.Module, dtype: torch.dtype) -> bool:
 
 
 def in_float32(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
-    """`function` of the widened tensors, in the precision of the first."""
+    """Call `function` with its tensors in float32, and return the result in the dtype of the first."""
 
     def widen(value: object) -> Any:
         return value.float() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
@@ -56,7 +59,7 @@ def _blocks(rows: int, weight: torch.Tensor) -> Iterator[slice]:
 
 
 class WidenedLinear(LinearFunction):
-    """Keeps no widened copy for the backward pass."""
+    """Keeps no float32 copy of the weights for the backward pass."""
 
     @staticmethod
     def forward(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -83,3 +86,20 @@ class WidenedLinear(LinearFunction):
             if for_bias:
                 results[2] = wide.sum(0)
         return tuple(result if result is None else result.to(gradient) for result in results)
+
+
+def widened_sdpa(module: nn.Module, *tensors: torch.Tensor, **kwargs: Any) -> tuple[torch.Tensor, None]:
+    """transformers' SDPA function, for query, key, value and mask. Only its backward pass is slow in 16 bits."""
+    stock: Callable[..., tuple[torch.Tensor, None]] = AttentionInterface()["sdpa"]
+    query = tensors[0]
+    if query.is_cpu and widens(module, query.dtype) and any(tensor.requires_grad for tensor in tensors[:3]):
+        return in_float32(lambda *widened: stock(module, *widened, **kwargs)[0], *tensors), None
+    return stock(module, *tensors, **kwargs)
+
+
+def widen_attention(module: nn.Module) -> None:
+    if emulated_dtypes():
+        route_sdpa(module, WIDENED_SDPA)
+
+
+AttentionInterface.register(WIDENED_SDPA, widened_sdpa)

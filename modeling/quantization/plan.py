@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from ..layers.names import renamer
 from ..layers.parts import backbone_of, part_paths
+from .fp8 import method_of
 
 # Half a byte, a byte per block of 64 weights, and four bytes per 256 blocks: NF4 with double quantization.
 _BYTES_IN_4_BIT = 1 / 2 + 1 / 64 + 4 / (64 * 256)
@@ -19,10 +20,20 @@ def is_fused_experts(module: nn.Module) -> bool:
     return getattr(module._parameters.get("gate_up_proj"), "ndim", 0) == 3
 
 
+def needs_family_quantizers(model: PreTrainedModel) -> bool:
+    """Whether transformers' own quantizers would not do for `model`, so that its export must hold ours."""
+    is_stored_quantized = method_of(getattr(model.config, "quantization_config", None)) == "bitsandbytes"
+    return is_stored_quantized or any(map(is_fused_experts, model.modules()))
+
+
 def quantizable(model: nn.Module) -> dict[str, nn.Module]:
     """Plain linear layers and fused experts. Routers and grouped projections are neither."""
     modules = model.named_modules()
-    return {name: module for name, module in modules if type(module) is nn.Linear or is_fused_experts(module)}
+    return {name: module for name, module in modules if _is_plain_linear(module) or is_fused_experts(module)}
+
+
+def _is_plain_linear(module: nn.Module) -> bool:
+    return getattr(module, "stock_class", type(module)) is nn.Linear  # An optimization may have subclassed it.
 
 
 def modules_to_quantize(model: PreTrainedModel, skip: Collection[str] | None) -> list[str]:

@@ -11,7 +11,6 @@ from safetensors import safe_open
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import WeightConverter, WeightRenaming, WeightTransform
-from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.quantizers.quantizer_bnb_8bit import Bnb8BitHfQuantizer
 
@@ -187,6 +186,3 @@ class FamilyQuantizer4Bit(_ForFamilies, Bnb4BitHfQuantizer):
 
 class FamilyQuantizer8Bit(_ForFamilies, Bnb8BitHfQuantizer):
     pass
-
-
-AUTO_QUANTIZER_MAPPING.update(bitsandbytes_4bit=FamilyQuantizer4Bit, bitsandbytes_8bit=FamilyQuantizer8Bit)

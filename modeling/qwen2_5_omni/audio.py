@@ -1,13 +1,15 @@
 """Qwen2.5-Omni's audio tower. It attends within windows, which are segments of the shared block."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from ..layers.encoder import Encoder, EncoderBlock, SelfAttention, make_mlp, run_block
+from ..layers.encoder import BlockRunner, Encoder, EncoderBlock, SelfAttention, make_mlp
 
 
 class OmniAudioTower(Encoder):
@@ -31,7 +33,7 @@ class OmniAudioTower(Encoder):
         self.audio_bos_eos_token = nn.Embedding(2, config.output_dim)  # Unused, but part of the official checkpoints.
         self.post_init()
 
-    def forward(self, mel: torch.Tensor, clips: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(self, mel: torch.Tensor, clips: Sequence[int], **flags: Any) -> BaseModelOutputWithPooling:
         """The last block's states and the tokens, for (frames, bins) that hold `clips` one after the other."""
         size = 2 * self.config.n_window
         windows = [min(size, frames - start) for frames in clips for start in range(0, frames, size)]
@@ -42,13 +44,14 @@ class OmniAudioTower(Encoder):
         windows = [(length + 1) // 2 for length in windows]
         hidden = (hidden + _sinusoids(*hidden.shape[1:]).to(hidden))[_within(windows, hidden.mT)]
 
+        runner = BlockRunner(hidden, **flags)
         for block in self.layers:
-            hidden = run_block(block, hidden, windows)
-            if hidden.dtype == torch.float16:  # As in Whisper, whose states can outgrow it.
-                hidden = hidden.clamp(-64504, 64504)
-        states = hidden.split([(frames + 1) // 2 for frames in clips])
+            runner.run(block, windows)
+            if runner.hidden.dtype == torch.float16:  # As in Whisper, whose states can outgrow it.
+                runner.hidden = runner.hidden.clamp(-64504, 64504)
+        states = runner.hidden.split([(frames + 1) // 2 for frames in clips])
         pairs = [clip[: len(clip) // 2 * 2].unflatten(0, (-1, 2)) for clip in states]
-        return hidden, self.proj(self.ln_post(torch.cat(pairs).mean(1)))
+        return runner.output(runner.hidden, self.proj(self.ln_post(torch.cat(pairs).mean(1))))
 
 
 def _within(lengths: list[int], padded: torch.Tensor) -> torch.Tensor:

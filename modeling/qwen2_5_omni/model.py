@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import Cache
 from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.utils import can_return_tuple
 
 from ...configs.base import TOKEN_TYPES
 from ...configs.qwen2_5_omni import Qwen2_5OmniConfig, Qwen2_5OmniThinkerConfig, audio_tokens, patch_times
@@ -84,18 +85,21 @@ class OmniThinkerModel(MultimodalModel):
         patches = torch.zeros(side**2, 3 * math.prod(self.visual.patch_shape))
         return {MAIN_INPUTS[modality]: patches, f"{modality}_grid_thw": torch.tensor([[1, side, side]])}
 
+    @can_return_tuple
     def get_image_features(
         self, pixel_values: torch.Tensor, image_grid_thw: torch.Tensor | None = None, **kwargs: Any
     ) -> BaseModelOutputWithPooling:
         """One (tokens, width) tensor per image, in `pooler_output`. The inputs are those of transformers."""
-        return self._see("image", pixel_values, image_grid_thw)
+        return self._encode_frames("image", pixel_values, image_grid_thw, kwargs)
 
+    @can_return_tuple
     def get_video_features(
         self, pixel_values_videos: torch.Tensor, video_grid_thw: torch.Tensor | None = None, **kwargs: Any
     ) -> BaseModelOutputWithPooling:
         """As `get_image_features`, with one tensor per video."""
-        return self._see("video", pixel_values_videos, video_grid_thw)
+        return self._encode_frames("video", pixel_values_videos, video_grid_thw, kwargs)
 
+    @can_return_tuple
     def get_audio_features(
         self,
         input_features: torch.Tensor,
@@ -115,17 +119,20 @@ class OmniThinkerModel(MultimodalModel):
         require_layout(input_features.shape == (sum(clips), self.config.audio_config.num_mel_bins), "audio")
         if not all(map(audio_tokens, clips)):
             raise InputError("an audio clip is too short for one token. Pass more than 20 ms.")
-        hidden, tokens = self.audio_tower(input_features, clips)
-        return encoder_output(tokens.split([audio_tokens(frames) for frames in clips]), hidden)
+        output = self.run_tower("audio", input_features, clips, options=kwargs)
+        return encoder_output(output.pooler_output.split([audio_tokens(frames) for frames in clips]), output)
 
-    def _see(self, modality: str, patches: torch.Tensor, grid: torch.Tensor | None) -> BaseModelOutputWithPooling:
+    def _encode_frames(
+        self, modality: str, patches: torch.Tensor, grid: torch.Tensor | None, options: dict[str, Any]
+    ) -> BaseModelOutputWithPooling:
         self.require_encoder(modality)
         grids = [] if grid is None else grid.tolist()
         sizes = list(map(math.prod, grids))
         require_layout(patches.shape == (sum(sizes), 3 * math.prod(self.visual.patch_shape)), modality)
-        hidden, tokens = self.visual(patches, grids)
+        frames = [(rows, columns) for time, rows, columns in grids for _ in range(time)]
+        output = self.run_tower(modality, patches, frames, options=options)
         cell = self.config.vision_config.spatial_merge_size**2
-        return encoder_output(tokens.split([size // cell for size in sizes]), hidden)
+        return encoder_output(output.pooler_output.split([size // cell for size in sizes]), output)
 
     def get_position_ids(
         self, token_types: torch.Tensor, attention_mask: AttentionMask, media: Mapping[str, Any], cache: Cache | None

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from ..layers.encoder import Encoder, EncoderBlock, GatedMlp, SelfAttention, run_block
-from ..optimizations.deduplicate_inputs import deduplicate_inputs
+from ..layers.encoder import BlockRunner, Encoder, EncoderBlock, GatedMlp, SelfAttention
 
 
 class OmniMerger(nn.Module):
@@ -42,15 +43,13 @@ class OmniVisionTower(Encoder):
         self.merger = OmniMerger(config)
         self.post_init()
 
-    def forward(self, patches: torch.Tensor, grids: Sequence[Sequence[int]]) -> tuple[torch.Tensor, torch.Tensor]:
-        """The patches' states, window by window, and the tokens in reading order.
+    def forward(
+        self, patches: torch.Tensor, frames: Sequence[tuple[int, int]], **flags: Any
+    ) -> BaseModelOutputWithPooling:
+        """The patches' states, window by window, and in `pooler_output` the tokens in reading order.
 
-        `patches` is (patches, values), cell by cell. `grids` has each item's (time, rows, columns) in patches.
+        `patches` is (patches, values), cell by cell. `frames` has each frame's rows and columns of patches.
         """
-        return self._encode(patches, [(rows, columns) for time, rows, columns in grids for _ in range(time)])
-
-    @deduplicate_inputs()
-    def _encode(self, patches: torch.Tensor, frames: Sequence[tuple[int, int]]) -> tuple[torch.Tensor, torch.Tensor]:
         cell = self.config.spatial_merge_size**2
         layouts = {frame: self._lay_out(*frame) for frame in set(frames)}
         orders, windows, done = [], [], 0
@@ -62,12 +61,12 @@ class OmniVisionTower(Encoder):
         angles = self._angles(torch.cat([layouts[frame][2] for frame in frames]).to(patches.device))
 
         patches = patches.unflatten(0, (-1, cell))[order].view(-1, 3, *self.patch_shape)
-        hidden = self.patch_embed["proj"](patches.to(self.dtype)).flatten(1)
+        runner = BlockRunner(self.patch_embed["proj"](patches.to(self.dtype)).flatten(1), **flags)
         for index, block in enumerate(self.blocks):
             lengths = list(map(math.prod, frames)) if index in self.config.fullatt_block_indexes else windows
-            hidden = run_block(block, hidden, lengths, angles)
-        tokens = self.merger(hidden)
-        return hidden, tokens[order.argsort().to(tokens.device)]
+            runner.run(block, lengths, angles)
+        tokens = self.merger(runner.hidden)
+        return runner.output(runner.hidden, tokens[order.argsort().to(tokens.device)])
 
     def _lay_out(self, rows: int, columns: int) -> tuple[torch.Tensor, list[int], torch.Tensor]:
         """A frame's cells ordered by window, the windows' lengths in patches, and each patch's (row, column)."""

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import AutoModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.utils import can_return_tuple
 
 from ...configs.smolvlm import Idefics3Config
 from ..core.backbone import MAIN_INPUTS, MultimodalModel
@@ -44,6 +45,7 @@ class SmolModel(MultimodalModel):
                 token_types = token_types * placeholders
         return super().get_token_types(tokens, token_types, modalities)
 
+    @can_return_tuple
     def get_image_features(
         self, pixel_values: torch.Tensor, image_num_tiles: torch.Tensor | None = None, **kwargs: Any
     ) -> BaseModelOutputWithPooling:
@@ -56,23 +58,26 @@ class SmolModel(MultimodalModel):
         if pixel_values.ndim == 5:
             real = pixel_values.flatten(2).any(-1)
             pixel_values, counts = pixel_values[real], [count for count in real.sum(1).tolist() if count]
-        return self._encode("image", pixel_values, counts)
+        return self._encode("image", pixel_values, counts, kwargs)
 
+    @can_return_tuple
     def get_video_features(
         self, pixel_values_videos: torch.Tensor, video_num_frames: torch.Tensor | None = None, **kwargs: Any
     ) -> BaseModelOutputWithPooling:
         """As `get_image_features`, for all videos' frames."""
         counts = None if video_num_frames is None else video_num_frames.tolist()
-        return self._encode("video", pixel_values_videos, counts)
+        return self._encode("video", pixel_values_videos, counts, kwargs)
 
-    def _encode(self, modality: str, pixels: torch.Tensor, counts: list[int] | None) -> BaseModelOutputWithPooling:
+    def _encode(
+        self, modality: str, pixels: torch.Tensor, counts: list[int] | None, options: dict[str, Any]
+    ) -> BaseModelOutputWithPooling:
         self.require_encoder(modality)
         counts = [1] * len(pixels) if counts is None else counts
         size = math.isqrt(pixels.shape[1:].numel() // 3)
         require_layout(size // self.config.vision_config.patch_size % self.config.scale_factor == 0, modality)
-        hidden = self.vision_model(as_tiles(pixels, sum(counts), (size, size), modality))
-        features = [tiles.flatten(0, 1) for tiles in self.connector(hidden).split(counts)]
-        return encoder_output(features, hidden)
+        output = self.run_tower(modality, as_tiles(pixels, sum(counts), (size, size), modality), options=options)
+        features = [tiles.flatten(0, 1) for tiles in self.connector(output.last_hidden_state).split(counts)]
+        return encoder_output(features, output)
 
 
 class SmolForCausalLM(MultimodalForCausalLM):

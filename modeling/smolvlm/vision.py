@@ -2,14 +2,15 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 from transformers import Idefics3VisionConfig, PreTrainedConfig
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ...configs.smolvlm import Idefics3Config
 from ..layers.encoder import Encoder, join_patches, vit_blocks
-from ..optimizations.deduplicate_inputs import deduplicate_inputs
 
 
 class SmolVLMEmbeddings(nn.Module):
@@ -40,10 +41,10 @@ class SmolVLMTower(Encoder):
         self.post_layernorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
         self.post_init()
 
-    @deduplicate_inputs()
-    def forward(self, tiles: torch.Tensor) -> torch.Tensor:
+    def forward(self, tiles: torch.Tensor, **flags: Any) -> BaseModelOutputWithPooling:
         """(tiles, 3, size, size) to (tiles, patches, width)."""
-        return self.post_layernorm(self.run_on_tiles(self.embeddings(tiles.to(self.dtype))))
+        runner = self.run_blocks(self.embeddings(tiles.to(self.dtype)), None, **flags)
+        return runner.output(self.post_layernorm(runner.hidden))
 
 
 class SmolVLMConnector(nn.Module):

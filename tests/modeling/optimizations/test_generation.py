@@ -3,17 +3,6 @@ import torch
 from transformers import CompileConfig
 
 from ...helpers import GREEDY, assert_close, count_calls, user
-from .common import operations
-
-
-@torch.no_grad()
-def test_a_decoding_step_reads_each_key_once(tiny):
-    inputs, config = tiny.inputs(tiny.conversations()[0]), tiny.model.config.get_text_config()
-    cache = tiny.model(**inputs, use_cache=True).cache
-    calls = operations(lambda: tiny.model(inputs.input_ids[:, -1:], cache=cache), "scaled_dot_product_attention")
-    groups = config.num_key_value_heads
-    assert {tuple(shapes[0][1:3]) for shapes, _ in calls} == {(groups, config.num_attention_heads // groups)}
-    assert config._attn_implementation == "sdpa"
 
 
 @pytest.mark.parametrize("copies", [{"num_beams": 3}, {"num_return_sequences": 3, "do_sample": True}], ids=str)

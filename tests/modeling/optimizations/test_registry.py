@@ -42,7 +42,7 @@ def test_none_leaves_plain_modules_that_do_all_the_work(onevision, load, monkeyp
     model = load(onevision, "none", dtype=torch.bfloat16)
     layer = model.get_decoder().layers[0]
     assert (type(layer.mlp), layer.self_attn.config) == (Qwen2MLP, model.config.text_config)
-    assert not any(module._forward_pre_hooks for module in model.base_model.modules())
+    assert not any(module._forward_pre_hooks or hasattr(module, "stock_class") for module in model.base_model.modules())
 
     tower, inputs = model.base_model.vision_tower, onevision.inputs([[user(image(60, 40), "What?")]] * 2)
     patches = operations(lambda: tower(inputs.pixel_values), "conv2d")
