@@ -1,9 +1,9 @@
 """A conversation that keeps its cache, and its media's features, between turns."""
 
 import warnings
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,15 +13,15 @@ from ..modeling.core.adapters import reads_whole_prompt, unwrap
 from ..modeling.core.backbone import MAIN_INPUTS
 from ..modeling.core.causal_lm import MultimodalForCausalLM
 from ..modeling.core.spans import Features, encoder_outputs_of, features_of
-from ..modeling.core.streaming import stream_reply
 from ..processors.core.messages import Message, parse_messages
-from ..processors.core.processor import MultimodalProcessor, as_multimodal
+from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.replies import common_length
 from ..processors.core.sequences import TokenSequence, join_items
-from ..utils.errors import InputError
-from .constraints import Schema, grammar_of, without_thinking
-from .generation import FinishReason, Generation
-from .model_state import model_state
+from .constraints import Schema, grammar_of
+from .model_state import evaluating, model_state
+from .prompts import encode_prompt, for_model, override_task
+from .request import FinishReason, Request
+from .runner import Runner
 
 
 @dataclass
@@ -40,8 +40,8 @@ class Chat:
 
     Args:
         model: A model of any family, with or without adapters.
-        processor: Its processor.
-        system: The text of a system message.
+        processor: Its processor. Its task gives the defaults of the other arguments, and those of `send`.
+        system: The text of a system message. An empty one drops the task's.
         **kwargs: Keywords of `apply_chat_template` for every turn, such as `enable_thinking` or `fps`.
 
     Example:
@@ -52,8 +52,8 @@ class Chat:
     def __init__(
         self, model: MultimodalForCausalLM, processor: MultimodalProcessor, *, system: str | None = None, **kwargs: Any
     ) -> None:
-        processor = as_multimodal(processor)
-        self._model, self._processor, self._system, self._kwargs = model, processor, system, kwargs
+        self._model, self._kwargs = model, kwargs
+        self._processor = for_model(override_task(processor, system=system), model)
         self.reset()
 
     @property
@@ -68,7 +68,8 @@ class Chat:
 
     def reset(self) -> None:
         """Start again. A reply that is still being streamed is not added to the new conversation."""
-        self._messages: list[Message] = [{"role": "system", "content": self._system}] if self._system else []
+        system = self._processor.task.system
+        self._messages: list[Message] = [{"role": "system", "content": system}] if system else []
         self._parsed = list(self._messages)  # The same messages, holding their media as it was read.
         self._memory = _Memory()
         self._finish_reason: FinishReason | None = None
@@ -85,6 +86,7 @@ class Chat:
 
         Args:
             content: A string, or a list of strings and parts such as `{"type": "video", "path": "clip.mp4"}`.
+                Media without any text gets the task's prompt.
             schema: A JSON schema, as a dict or a pydantic model, that the reply must follow.
             choices: The texts of which the reply must be one.
             **generate_kwargs: Keywords of `generate`. `max_new_tokens` defaults to 1,024.
@@ -92,10 +94,10 @@ class Chat:
         Returns:
             The text of the reply, as in `chat.send("Why?", max_new_tokens=50)`.
         """
-        generation = Generation(self._model, self._processor, grammar_of(schema, choices), generate_kwargs)
-        message = {"role": "user", "content": content}
-        messages = [*self._parsed, *parse_messages([message])]
-        return self._record(message, messages, generation, *self._generate(messages, generation))
+        runner = Runner(self._model, self._processor, 1, generate_kwargs)
+        with self._turn(runner, content, schema, choices) as (request, inputs):
+            runner.complete(request, **inputs)
+        return request.text
 
     def stream(
         self,
@@ -106,48 +108,50 @@ class Chat:
         **generate_kwargs: Any,
     ) -> Generator[str, None, None]:
         """As `send`, but yield the reply while it is written: `for piece in chat.stream("Why?"): print(piece)`."""
-        generation = Generation(self._model, self._processor, grammar_of(schema, choices), generate_kwargs)
-        if generation.setting("num_beams") not in (None, 1):
-            raise InputError("beam search cannot stream. Use `send`, or pass `num_beams=1`.")
-        message = {"role": "user", "content": content}
-        history, messages = self._parsed, [*self._parsed, *parse_messages([message])]
-        result = yield from stream_reply(partial(self._generate, messages, generation), self._processor.text_encoder())
-        if self._parsed is history:
-            self._record(message, messages, generation, *result)
+        runner = Runner(self._model, self._processor, 1, generate_kwargs)
+        with self._turn(runner, content, schema, choices) as (request, inputs):
+            yield from runner.stream(request, **inputs)
 
-    def _record(
-        self, message: Message, parsed: list[Message], generation: Generation, prompt: TokenSequence, ids: list[int]
-    ) -> str:
-        reason = generation.finish_reason(prompt, ids)
-        if generation.grammar and reason == "length":
-            warnings.warn("The reply is cut off, so it may break its schema. Raise `max_new_tokens`.", stacklevel=3)
-        reply = {"role": "assistant", "content": self._processor.text_encoder().decode_reply(ids)}
-        self._messages, self._parsed = [*self._messages, message, reply], [*parsed, reply]
-        self._finish_reason = reason
-        return reply["content"]
+    @contextmanager
+    def _turn(
+        self, runner: Runner, content: str | Sequence[Any], schema: Schema | None, choices: Sequence[str] | None
+    ) -> Iterator[tuple[Request, dict[str, Any]]]:
+        """The request for a new message, and further inputs of `generate`. Afterwards it records the reply."""
+        if schema is None and choices is None:
+            schema, choices = self._processor.task.schema, self._processor.task.choices
+        grammar, message = grammar_of(schema, choices), {"role": "user", "content": content}
+        history, messages = self._parsed, [*self._parsed, *parse_messages([message])]
+        prompt = encode_prompt(self._processor, messages, grammar, self._kwargs)
+        if any(map(runner.setting, ("adapter_names", "assistant_model"))) or reads_whole_prompt(self._model):
+            memory, inputs = self._memory, {}  # These need the media itself, or an empty cache.
+        else:
+            memory = self._take_memory(prompt, runner)
+            inputs = {"mm_encoder_outputs": encoder_outputs_of(memory.features), "cache": memory.cache}
+        request = runner.request(_without_content(prompt) if inputs else prompt, grammar)
+
+        yield request, inputs
+        if request.error:
+            raise request.error
+        if self._parsed is not history:
+            return
+        if grammar and request.finish_reason == "length":
+            warnings.warn("The reply is cut off, so it may break its schema. Raise `max_new_tokens`.", stacklevel=4)
+        if inputs and memory.cache is not None:
+            memory.cached_ids = [*prompt.ids, *request.ids][: memory.cache.get_seq_length()]
+        reply = {"role": "assistant", "content": request.text}
+        self._messages, self._parsed = [*self._messages, message, reply], [*messages, reply]
+        self._memory, self._finish_reason = memory, request.finish_reason
 
     @torch.no_grad()
-    def _generate(
-        self, messages: list[Message], generation: Generation, **more: Any
-    ) -> tuple[TokenSequence, list[int]]:
-        """The prompt for `messages`, and the ids of the reply."""
-        options = without_thinking(self._kwargs) if generation.grammar else self._kwargs
-        prompt = self._processor.encode_conversation(messages, add_generation_prompt=True, **options)
-        if any(map(generation.kwargs.get, ("adapter_names", "assistant_model"))) or reads_whole_prompt(self._model):
-            return prompt, generation.run([prompt], **more)[0]  # These need the media itself, or an empty cache.
-
-        # Generation writes to the cache, so until it has succeeded nothing is remembered.
+    def _take_memory(self, prompt: TokenSequence, runner: Runner) -> _Memory:
+        """The features and the cache for `prompt`. Generation writes to that cache, so `Chat` forgets it for now."""
         before, self._memory = self._memory, _Memory()
-        if before.model_state and before.model_state != model_state(self._model):
-            before = _Memory()
-        kept_items, kept_tokens = _unchanged(before, prompt)
-        features = before.features[:kept_items] + self._encode(prompt, kept_items)
-        cache = self._cache(before, kept_tokens, generation)
-        encoded = encoder_outputs_of(features)
-        [ids] = generation.run([_without_content(prompt)], mm_encoder_outputs=encoded, cache=cache, **more)
-        cached_ids = [] if cache is None else [*prompt.ids, *ids][: cache.get_seq_length()]
-        self._memory = _Memory(prompt, features, cache, cached_ids, model_state(self._model))
-        return prompt, ids
+        with evaluating(self._model):
+            if before.model_state != (state := model_state(self._model)):
+                before = _Memory()
+            kept_items, kept_tokens = _unchanged(before, prompt)
+            features = before.features[:kept_items] + self._encode(prompt, kept_items)
+        return _Memory(prompt, features, self._cache(before, kept_tokens, runner), model_state=state)
 
     def _encode(self, prompt: TokenSequence, start: int) -> list[Features]:
         """The features of the prompt's items from `start` on."""
@@ -157,15 +161,12 @@ class Chat:
         features = features_of(model.base_model.encode_media(media))
         return [{modality: [features[modality].pop(0)] for modality in item.modalities} for item in items]
 
-    def _cache(self, before: _Memory, kept: int, generation: Generation) -> DynamicCache | None:
+    def _cache(self, before: _Memory, kept: int, runner: Runner) -> DynamicCache | None:
         """A cache of the first `kept` tokens or of none, or None where `generate` must make its own."""
-        beams, kind, wanted = map(generation.setting, ("num_beams", "cache_implementation", "use_cache"))
-        drafts = generation.setting("prompt_lookup_num_tokens")
         if (
-            beams not in (None, 1)
-            or kind is not None
-            or wanted is False
-            or drafts
+            runner.setting("num_beams", 1) != 1
+            or not runner.setting("use_cache", True)
+            or any(map(runner.setting, ("cache_implementation", "prompt_lookup_num_tokens")))
             or unwrap(self._model).compile_options
         ):
             return None

@@ -20,6 +20,11 @@ _WHITE_SPACE = {"whitespace_pattern": r"[ \n\t]{1,40}"}
 _KEYWORDS = {"type", "properties", "items", "prefixItems", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
 
 
+def schema_dict(schema: Schema | None) -> Any:
+    """The JSON schema of a pydantic model. Any other value stays as it is."""
+    return schema.model_json_schema() if schema is not None and hasattr(schema, "model_json_schema") else schema
+
+
 def grammar_of(schema: Schema | None, choices: Sequence[str] | None) -> str | None:
     """The right-hand side of a Lark rule for all replies that are allowed, or None if every reply is."""
     if schema is not None and choices is not None:
@@ -30,7 +35,7 @@ def grammar_of(schema: Schema | None, choices: Sequence[str] | None) -> str | No
         return f"({' | '.join(json.dumps(choice, ensure_ascii=False) for choice in choices)})"
     if schema is None:
         return None
-    content = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
+    content = schema_dict(schema)
     if not isinstance(content, Mapping) or (content and _KEYWORDS.isdisjoint(content)):
         raise InputError(
             "the schema has no `type`, so it would allow any reply. Give a pydantic model, or a JSON schema such as "
@@ -46,21 +51,14 @@ def grammar_of(schema: Schema | None, choices: Sequence[str] | None) -> str | No
     return grammar
 
 
-def without_thinking(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The template's `options` for a constrained reply, which has no room for reasoning."""
-    if options.get("enable_thinking"):
-        raise InputError("a schema or choices leave no room for reasoning. Turn thinking off.")
-    return {**options, "enable_thinking": False}
-
-
 class GrammarProcessor(LogitsProcessor):
-    """Forbids the tokens that `grammar` does not allow next. It serves one call of `generate`."""
+    """Forbids the tokens that `grammar` does not allow next, after the first `start` ids of each sequence."""
 
-    def __init__(self, grammar: str, processor: MultimodalProcessor, stop_ids: Sequence[int], start: int) -> None:
+    def __init__(self, grammar: str, processor: MultimodalProcessor, stop_ids: Sequence[int], start: int = 0) -> None:
         if not stop_ids:
             raise InputError("a constrained reply needs a token that ends it. Pass `eos_token_id`.")
         self.grammar, self.processor, self.stop_ids = grammar, processor, tuple(stop_ids)
-        self.start = start  # The length of the padded prompts.
+        self.start = start
         self.matchers: list[tuple[LLMatcher, list[int]]] = []  # Per sequence, with the ids that it has read.
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> Any:

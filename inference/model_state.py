@@ -1,16 +1,17 @@
-"""Noticing that a model would now compute something else from the same input, without reading all of its weights."""
+"""The state besides its input that decides what a model computes: its weights, its adapters and torch's modes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
-
-from ..modeling.core.streaming import autocast_dtypes
 
 _SAMPLES = 64
 _ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 
 
 def model_state(model: nn.Module) -> list[object]:
-    """A value that differs after a change of the weights, of the adapters in use, or of torch's modes."""
+    """A value that differs after that state has changed. It reads only a sample of each weight."""
     state: list[object] = [autocast_dtypes(), torch.is_inference_mode_enabled()]
     for module in model.modules():
         state += [module.training, *(repr(vars(module)[name]) for name in _ADAPTER_STATE if name in vars(module))]
@@ -25,3 +26,23 @@ def model_state(model: nn.Module) -> list[object]:
     return state + [
         torch.cat([one.view(torch.uint8) for one in group]).cpu().numpy().tobytes() for group in samples.values()
     ]
+
+
+def autocast_dtypes() -> dict[str, torch.dtype]:
+    """The dtype for each kind of device on which this thread is under `torch.autocast`."""
+    accelerator = torch.accelerator.current_accelerator()
+    devices = ["cpu", accelerator.type] if accelerator else ["cpu"]
+    return {device: torch.get_autocast_dtype(device) for device in devices if torch.is_autocast_enabled(device)}
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put `model` in evaluation mode for a while. In training mode it would use dropout and keep no cache."""
+    in_training = [module for module in model.modules() if module.training]
+    for module in in_training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in in_training:
+            module.training = True

@@ -1,28 +1,25 @@
 """`polyvlm.predict`: a reply to each of many examples, computed in batches and given in order."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
-from math import inf
 from typing import Any
-
-import torch
-from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 
 from ..data.dataset import DataSource, each_example
 from ..data.layouts import Example, options_of, question_of
 from ..modeling.core.causal_lm import MultimodalForCausalLM
-from ..processors.core.processor import MultimodalProcessor, as_multimodal
-from ..processors.core.sequences import TokenSequence
+from ..processors.core.processor import MultimodalProcessor
+from ..utils.checkpoint_files import without_nones
 from ..utils.defaults import BATCH_SIZE
-from ..utils.errors import InputError, require_integer
-from .constraints import Schema, grammar_of, without_thinking
-from .generation import FinishReason, Generation
+from ..utils.errors import InputError
+from .constraints import Schema, grammar_of
+from .prompts import encode_prompt, for_model, override_task
+from .request import FinishReason, Request
+from .runner import Runner
+from .runner import is_out_of_memory as is_out_of_memory
+from .sampling import asks_for_sampling
 
-SORTED_BATCHES = 4  # The examples of so many batches are prepared at once, and sorted by length.
-_PREPARED_BYTES = 2**30  # Fewer are, once their media takes this much.
-_CHEAP_PADDING = 64  # A prompt is padded to twice its length at most, and by so many tokens more.
-_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p")
+SORTED_BATCHES = 4  # The examples of this many batches are prepared at once, and sorted by length.
+_PREPARED_BYTES = 2**30  # Fewer are prepared once their media takes this much.
 # These would mean something else for each example of a batch.
 _NOT_PER_BATCH = {"max_length": "`max_new_tokens`", "min_length": "`min_new_tokens`", "adapter_names": "`set_adapter`"}
 
@@ -51,7 +48,7 @@ def predict(
 
     Args:
         model: A model of any family, with or without adapters.
-        processor: Its processor.
+        processor: Its processor. Its task gives the prompt, the system prompt and the defaults of the keywords.
         examples: What `read_dataset` takes or returns, or any iterable of examples or of lists of messages. A last
             assistant message is the reference, and the model does not see it.
         batch_size: The most examples in a batch. A batch that runs out of memory is halved.
@@ -68,120 +65,61 @@ def predict(
         >>> for prediction in polyvlm.predict(model, processor, "photos.csv", choices=["cat", "dog"]):
         ...     print(prediction.error or prediction.text)
     """
-    grammar = grammar_of(schema, choices)
-    predictor = Predictor(model, processor, batch_size, grammar, processor_kwargs or {}, generate_kwargs)
-    return predictor.predict(each_example(examples))
+    processor = override_task(processor, schema=schema, choices=choices, processor_kwargs=processor_kwargs)
+    return Predictor(model, processor, batch_size, generate_kwargs).predict(each_example(examples, processor.task))
 
 
 class Predictor:
-    """The settings of `predict`, checked, and what it has learned about the size of batch that fits in memory."""
+    """Answers examples as the task of `processor` says, and greedily unless `generate_kwargs` ask for sampling."""
 
     def __init__(
         self,
         model: MultimodalForCausalLM,
         processor: MultimodalProcessor,
         batch_size: int,
-        grammar: str | None,
-        options: Mapping[str, Any],
-        kwargs: dict[str, Any],
+        generate_kwargs: Mapping[str, Any],
     ) -> None:
-        require_integer("batch_size", batch_size)
-        if name := next((name for name in _NOT_PER_BATCH if kwargs.get(name) is not None), None):
+        kwargs = without_nones(generate_kwargs)
+        if name := next((name for name in _NOT_PER_BATCH if name in kwargs), None):
             raise InputError(f"`{name}` does not go with batches. Use {_NOT_PER_BATCH[name]}.")
-        if kwargs.get("generation_config") is None and kwargs.get("do_sample") is None:
-            kwargs = kwargs | {"do_sample": any(map(kwargs.get, _SAMPLING)) and kwargs.get("temperature") != 0}
-        self.processor, self.options = as_multimodal(processor), options
-        self.processor.sort_arguments(**options)  # An unknown option is then one error, and not one in every example.
-        if grammar:
-            without_thinking(options)
-        self.generation = Generation(model, self.processor, grammar, kwargs)
-        one_at_a_time = ("assistant_model", "prompt_lookup_num_tokens", "streamer")
-        self.batch_size = 1 if any(map(self.generation.setting, one_at_a_time)) else batch_size
-        self.most_tokens = inf  # In a batch's padded prompts.
+        if "generation_config" not in kwargs:
+            kwargs["do_sample"] = asks_for_sampling(kwargs)
+        self.runner = Runner(model, for_model(processor, model), batch_size, kwargs)
+        self.grammar = grammar_of(processor.task.schema, processor.task.choices)
 
     def predict(self, examples: Iterable[tuple[str, Example | InputError]]) -> Iterator[Prediction]:
         """`examples` come with their places, as from `each_example`."""
-        window: list[tuple[str, TokenSequence | Prediction]] = []
+        window: list[tuple[str, Request | Prediction]] = []
         size = 0
         for place, example in examples:
-            window.append((place, prompt := self._encode(place, example)))
-            size += sum(tensor.nbytes for item in getattr(prompt, "items", ()) for tensor in item.tensors.values())
-            if len(window) >= SORTED_BATCHES * self.batch_size or size >= _PREPARED_BYTES:
+            window.append((place, request := self._request(place, example)))
+            if isinstance(request, Request):
+                size += sum(tensor.nbytes for item in request.prompt.items for tensor in item.tensors.values())
+            if len(window) >= SORTED_BATCHES * self.runner.batch_size or size >= _PREPARED_BYTES:
                 yield from self._predict_window(window)
                 window, size = [], 0
         yield from self._predict_window(window)
 
-    def _encode(self, place: str, example: Example | InputError) -> TokenSequence | Prediction:
+    def _request(self, place: str, example: Example | InputError) -> Request | Prediction:
+        """The request for a good example, or the error of a bad one."""
         if isinstance(example, InputError):
             return Prediction(error=str(example))
         try:
-            options = options_of(example, self.options)
-            options = without_thinking(options) if self.generation.grammar else options
-            return self.processor.encode_conversation(question_of(example), add_generation_prompt=True, **options)
+            prompt = encode_prompt(self.runner.processor, question_of(example), self.grammar, options_of(example))
         except InputError as error:
             return Prediction(error=f"{place}: {error}")
+        return self.runner.request(prompt, self.grammar)
 
-    def _predict_window(self, window: list[tuple[str, TokenSequence | Prediction]]) -> Iterator[Prediction]:
-        done = {index: one for index, (_, one) in enumerate(window) if isinstance(one, Prediction)}
-        prompts = {index: one for index, (_, one) in enumerate(window) if isinstance(one, TokenSequence)}
-        for index in range(len(window)):
-            while index not in done:
-                waiting = {other: len(prompt.ids) for other, prompt in prompts.items() if other not in done}
-                batches = batches_by_length(waiting, self.batch_size, self.most_tokens)
-                batch = next(batch for batch in batches if index in batch)
-                replies = self._answer([(window[other][0], prompts[other]) for other in batch])
-                done |= zip(batch, replies, strict=False)
-            yield done[index]
-
-    def _answer(self, batch: list[tuple[str, TokenSequence]]) -> list[Prediction]:
-        """A prediction for each prompt, or none at all if they must be tried again in smaller batches."""
-        places, prompts = zip(*batch, strict=True)
-        try:
-            with _evaluating(self.generation.model):
-                replies = self.generation.run(prompts)
-        except InputError as error:
-            if len(batch) > 1:
-                return [prediction for one in batch for prediction in self._answer([one])]
-            return [Prediction(error=f"{places[0]}: {error}")]
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-        else:
-            decode, reason = self.processor.text_encoder().decode_reply, self.generation.finish_reason
-            return [Prediction(decode(ids), None, reason(one, ids)) for one, ids in zip(prompts, replies, strict=True)]
-        clear_device_cache(garbage_collection=True)  # Only here has the traceback let go of the tensors.
-        tokens = len(batch) * max(len(prompt.ids) for prompt in prompts)
-        if len(batch) > 1:
-            self.most_tokens = tokens / 2
-            return []
-        remedy = "Use fewer or smaller images and frames, or quantize the model."
-        return [Prediction(error=f"{places[0]}: its {tokens:,} tokens run out of memory, even alone. {remedy}")]
-
-
-def batches_by_length(lengths: dict[int, int], batch_size: int, most_tokens: float = inf) -> Iterator[list[int]]:
-    """The keys of `lengths` in batches that need little padding."""
-    batch: list[int] = []
-    for index in sorted(lengths, key=lengths.__getitem__):
-        is_full = len(batch) == batch_size or (len(batch) + 1) * lengths[index] > most_tokens
-        if batch and (is_full or lengths[index] > 2 * lengths[batch[0]] + _CHEAP_PADDING):
-            yield batch
-            batch = []
-        batch.append(index)
-    yield batch
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or should_reduce_batch_size(error)
-
-
-@contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """A model that is being trained would use dropout, and keep no cache."""
-    in_training = [module for module in model.modules() if module.training]
-    for module in in_training:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in in_training:
-            module.training = True
+    def _predict_window(self, window: list[tuple[str, Request | Prediction]]) -> Iterator[Prediction]:
+        requests = [request for _, request in window if isinstance(request, Request)]
+        for place, request in window:
+            if isinstance(request, Prediction):
+                yield request
+                continue
+            self.runner.complete(request, requests)
+            if isinstance(request.error, InputError):
+                yield Prediction(error=f"{place}: {request.error}")
+            elif request.error:
+                raise request.error
+            else:
+                yield Prediction(request.text, finish_reason=request.finish_reason)

@@ -6,49 +6,43 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
-from dataclasses import dataclass
+from math import inf
 from threading import Condition, Thread
 from typing import Any
 
-from accelerate.utils.memory import clear_device_cache
-
-from ..inference.constraints import GrammarProcessor, grammar_of, without_thinking
-from ..inference.generation import Generation
-from ..inference.predict import batches_by_length, is_out_of_memory
+from ..inference.constraints import grammar_of
+from ..inference.prompts import encode_prompt, for_model
+from ..inference.runner import Runner
+from ..inference.sampling import SAMPLING_OPTIONS
 from ..modeling.core.causal_lm import MultimodalForCausalLM
 from ..processors.core.messages import Message
 from ..processors.core.processor import MultimodalProcessor
 from ..utils.defaults import DEFAULT_MAX_NEW_TOKENS
-from ..utils.errors import InputError
-from .batch import OPTIONS, generate_batch
 from .job import Job, as_refusal
 from .media import read_messages
 from .request import ChatRequest
-from .sampling import Sampler
 from .settings import BASE, Refusal, ServerSettings
 
-# A batch waits so many seconds for requests that were sent with its first, and longer while any is being prepared.
+# A batch waits this many seconds for requests that were sent with its first, and longer while any is being prepared.
 _GATHER, _GATHER_PREPARING = 0.03, 0.5
 
 
-@dataclass
-class Served:
-    """How one name's prompts are made."""
-
-    processor: MultimodalProcessor
-    options: dict[str, Any]
-
-
 class Engine:
-    """`served` has the model's name, and for an adapter also `BASE`."""
+    """`processors` has one under the model's name, and for an adapter another under `BASE`."""
 
-    def __init__(self, model: MultimodalForCausalLM, served: dict[str, Served], settings: ServerSettings) -> None:
-        self.model, self.served, self.settings = model, served, settings
-        self.modalities = tuple(model.config.loaded_modalities)
-        # A tokenizer is not safe to share between threads.
-        self._generations = {
-            name: Generation(model, deepcopy(one.processor), None, OPTIONS) for name, one in served.items()
+    def __init__(
+        self, model: MultimodalForCausalLM, processors: dict[str, MultimodalProcessor], settings: ServerSettings
+    ) -> None:
+        self.model, self.settings = model, settings
+        self.processors = {name: for_model(processor, model) for name, processor in processors.items()}
+        self.task, self.modalities = self.processors[settings.name].task, tuple(model.config.loaded_modalities)
+        # The runners get copies, because a tokenizer is not safe to share between threads.
+        self._runners = {
+            name: Runner(model, deepcopy(processor), settings.batch_size, {"num_beams": 1, "num_return_sequences": 1})
+            for name, processor in processors.items()
         }
+        default = self._runners[settings.name].setting("max_new_tokens", DEFAULT_MAX_NEW_TOKENS)
+        self.default_max_tokens: int = min(default, settings.max_tokens)
         self._preparer = ThreadPoolExecutor(1)
         self._changed = Condition()
         self._waiting: dict[Job, bool] = {}  # In the order of arrival, with whether each is prepared.
@@ -75,7 +69,7 @@ class Engine:
         try:
             yield job
         except BaseException as error:
-            job.done = True
+            job.cancel()
             if isinstance(error, Exception):
                 raise as_refusal(error) from None
             raise
@@ -85,10 +79,10 @@ class Engine:
         wanted, limit = request.max_completion_tokens or request.max_tokens, self.settings.max_tokens
         if wanted and wanted > limit:
             raise Refusal(400, f"`max_tokens` is {wanted:,}, and this server allows {limit:,}.", param="max_tokens")
-        job.max_tokens, job.stop = wanted or min(DEFAULT_MAX_NEW_TOKENS, limit), request.stop
-        job.model = request.model if request.model in self.served else self.settings.name
-        messages = await asyncio.to_thread(read_messages, request, self.settings, "audio" in self.modalities)
-        await asyncio.wrap_future(self._preparer.submit(self._prepare, job, request, messages))
+        job.model = request.model if request.model in self.processors else self.settings.name
+        messages = await asyncio.to_thread(read_messages, request, self.settings)
+        max_tokens = wanted or self.default_max_tokens
+        await asyncio.wrap_future(self._preparer.submit(self._prepare, job, request, messages, max_tokens))
         with self._changed:
             self._waiting[job] = True
             self._changed.notify()
@@ -98,29 +92,34 @@ class Engine:
         with self._changed:
             self._closed = True
             for job in (*self._waiting, *self._running):
-                job.fail(Refusal(503, "the server is shutting down."))
+                job.refuse(Refusal(503, "the server is shutting down."))
             self._changed.notify()
 
     def join(self) -> None:
         self._preparer.shutdown(cancel_futures=True)
         self._thread.join()
 
-    def _prepare(self, job: Job, request: ChatRequest, messages: list[Message]) -> None:
+    def _prepare(self, job: Job, request: ChatRequest, messages: list[Message], max_tokens: int) -> None:
         if job.done:
             raise Refusal(503, "the request was given up.")
-        served, generation = self.served[job.model], self._generations[job.model]
-        grammar = grammar_of(request.reply_schema(), None)
-        options = served.options | ({"enable_thinking": False} if grammar else {})
-        options |= request.chat_template_kwargs.model_dump(exclude_none=True)
-        options = without_thinking(options) if grammar else options
-        job.prompt = served.processor.encode_conversation(messages, add_generation_prompt=True, **options)
-        constraint = GrammarProcessor(grammar, generation.processor, generation.stop_ids, 0) if grammar else None
-        job.sampler = Sampler(request, self.model.generation_config, constraint)
+        if request.response_format is None:
+            grammar = grammar_of(self.task.schema, self.task.choices)
+        else:
+            grammar = grammar_of(request.response_format.reply_schema(), None)
+        template_options = request.chat_template_kwargs.model_dump(exclude_none=True)
+        prompt = encode_prompt(self.processors[job.model], messages, grammar, template_options)
+        options = request.model_dump(include=set(SAMPLING_OPTIONS)) | {"max_new_tokens": max_tokens}
+        job.request = self._runners[job.model].request(prompt, grammar, options, request.stop, job.on_text)
+        if job.done:  # The client has left meanwhile.
+            job.cancel()
 
     def _work(self) -> None:
         while self._take_batch():
+            runner, requests = self._runners[self._running[0].model], [job.request for job in self._running]
             with _base_only(self.model) if self._running[0].model == BASE else nullcontext():
-                self._answer(self._running)
+                for request in requests:
+                    runner.complete(request, requests)
+            runner.most_tokens = inf  # One large request must not shrink all later batches.
             self._running = []
 
     def _take_batch(self) -> bool:
@@ -136,27 +135,12 @@ class Engine:
                 while self.counts()["waiting"] and not all(self._waiting.values()) and time.monotonic() < longest:
                     self._changed.wait(_GATHER)
                 ready = [job for job, is_ready in self._waiting.items() if is_ready]
-            lengths = {index: len(job.prompt.ids) for index, job in enumerate(ready) if job.model == ready[0].model}
-            batch = next(batch for batch in batches_by_length(lengths, self.settings.batch_size) if 0 in batch)
-            self._running = [ready[index] for index in batch]
+            jobs = {job.request: job for job in ready if job.model == ready[0].model}
+            batch = self._runners[ready[0].model].batch_of(ready[0].request, list(jobs))
+            self._running = [jobs[request] for request in batch]
             for job in self._running:
                 del self._waiting[job]
         return True
-
-    def _answer(self, jobs: list[Job]) -> None:
-        """A batch that fails goes on in halves, so that only the request at fault gets an error."""
-        if not (jobs := [job for job in jobs if not job.done]):
-            return
-        try:
-            generate_batch(self._generations[jobs[0].model], jobs)
-            return
-        except Exception as error:
-            if len(jobs) == 1:
-                too_large = InputError("the request does not fit in the server's memory. Send less text or media.")
-                jobs[0].fail(too_large if is_out_of_memory(error) else error)
-        clear_device_cache(garbage_collection=True)
-        self._answer(jobs[: len(jobs) // 2])
-        self._answer(jobs[len(jobs) // 2 :])
 
 
 @contextmanager

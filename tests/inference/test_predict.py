@@ -35,7 +35,7 @@ def watch_batches(monkeypatch, model, fail=lambda inputs: None):
 
 def test_a_batched_prediction_is_the_solo_one(tiny, monkeypatch):
     expected = [alone(tiny, conversation, repetition_penalty=1.5) for conversation in tiny.conversations()]
-    monkeypatch.setattr("polyvlm.inference.predict._CHEAP_PADDING", 10**6)
+    monkeypatch.setattr("polyvlm.inference.runner._CHEAP_PADDING", 10**6)
     sizes = watch_batches(monkeypatch, tiny.model)
     assert texts(tiny, tiny.conversations(), repetition_penalty=1.5) == expected
     assert sizes == [len(expected)]

@@ -1,0 +1,82 @@
+"""One reply that is being generated: its tokens, its text so far and how it ended."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..processors.core.sequences import TokenSequence
+from ..processors.core.text import TextEncoder
+from .sampling import Sampler
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(eq=False)
+class Request:
+    """`Runner.request` makes these. One that is `done` has a `finish_reason` or an `error`, unless it was cancelled."""
+
+    prompt: TokenSequence
+    sampler: Sampler
+    max_new_tokens: int
+    stop_ids: Sequence[int]
+    decoder: TextEncoder
+    stop_texts: Sequence[str] = ()  # The reply ends before the first of these.
+    on_text: Callable[[str | None], None] | None = None  # It gets each new piece of the reply, and then None.
+
+    ids: list[int] = field(default_factory=list)
+    text: str = ""
+    done: bool = False
+    finish_reason: FinishReason | None = None
+    error: Exception | None = None
+    on_cancel: Callable[[], None] | None = None
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            if self.done:
+                return
+            self.ids.append(token)
+            if token in self.stop_ids or len(self.ids) >= self.max_new_tokens:
+                self.finish("stop" if token in self.stop_ids else "length")
+            elif self.on_text:
+                self._send_settled_text()
+
+    def finish(self, reason: FinishReason) -> None:
+        if self.done:
+            return
+        text = self.decoder.decode_reply(self.ids)
+        stops = [text.index(stop) for stop in self.stop_texts if stop in text]
+        self.finish_reason = "stop" if stops else reason
+        self._send(text[: min(stops, default=None)])
+        self._end()
+
+    def fail(self, error: Exception) -> None:
+        if not self.done:
+            self.error = error
+            self._end()
+
+    def cancel(self) -> None:
+        """Give the reply up, from any thread. If no one else waits for its batch, the model stops at its next layer."""
+        if not self.done:
+            self.done = True
+            if self.on_cancel:
+                self.on_cancel()
+
+    def _send_settled_text(self) -> None:
+        """Hold back half a character, and an ending that may become one of the `stop_texts`."""
+        text = self.decoder.decode_reply(self.ids)
+        if any(stop in text for stop in self.stop_texts):
+            self.finish("stop")
+        elif self.decoder.is_settled(self.ids, text):
+            starts = (size for stop in self.stop_texts for size in range(1, len(stop)) if text.endswith(stop[:size]))
+            self._send(text[: len(text) - max(starts, default=0)])
+
+    def _send(self, text: str) -> None:
+        if len(text) > len(self.text):
+            piece, self.text = text[len(self.text) :], text
+            if self.on_text:
+                self.on_text(piece)
+
+    def _end(self) -> None:
+        self.done = True
+        if self.on_text:
+            self.on_text(None)
