@@ -34,7 +34,7 @@ def source(tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
     for name in ("api", *SUBPACKAGES.split()):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("polyvlm_command.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     return folder
 
@@ -54,7 +54,7 @@ def test_the_wheel_holds_every_source_file(wheel):
         for path in (ROOT / name).rglob("*.py")
     }
     others = ("evaluation/report.html.jinja", "modeling/compiled/step.cpp", "modeling/compiled/matmul.h")
-    expected |= {f"polyvlm/{name}" for name in others}
+    expected |= {"polyvlm_command.py", *(f"polyvlm/{name}" for name in others)}
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
 
 

@@ -22,7 +22,7 @@ SCRIPT = [str(Path(sys.executable).with_name("polyvlm"))]
     ("arguments", "shown"),
     [
         ([*SCRIPT, "--help"], "Run and fine-tune"),
-        (["-m", "polyvlm", "train", "--bach-size", "2"], "No such option"),
+        ([*SCRIPT, "train", "--bach-size", "2"], "No such option"),
         *(pytest.param([*SCRIPT, name, "--help"], "Usage", marks=pytest.mark.slow) for name in COMMANDS),
     ],
 )
@@ -34,13 +34,18 @@ def test_help_and_a_mistyped_flag_import_nothing_large(arguments, shown):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("program", "use"), [("mine.py", "pass"), ("polyvlm", "from polyvlm import evaluate, load")])
-def test_importing_registers_the_families(minicpm, program, use):
+@pytest.mark.parametrize(
+    "start",
+    [
+        "sys.argv = ['polyvlm']; import polyvlm",
+        "sys.argv[1:] = ['--help']; import polyvlm_command; polyvlm_command.main(); from polyvlm import evaluate",
+    ],
+)
+def test_importing_registers_the_families(minicpm, start):
     """Within the command a file with rewards may import polyvlm, and then gets all of it."""
     config = f"transformers.AutoConfig.from_pretrained({str(minicpm.folder)!r})"
-    code = f"import sys; sys.argv = [{program!r}, 'polyvlm']; import polyvlm, transformers; {use}"
-    code += f"; print({config}.__module__)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).startswith("polyvlm.")
+    code = f"import sys, transformers; {start}; print({config}.__module__)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split()[-1].startswith("polyvlm.")
 
 
 @pytest.mark.usefixtures("table", "needs_compiler")
