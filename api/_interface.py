@@ -9,6 +9,7 @@ from .loading.load import load
 from .loading.parts import from_parts
 from .processors.core.limits import limits
 from .processors.media.audio import load_audio
+from .processors.media.document import load_document
 from .processors.media.image import load_image
 from .processors.media.video import load_video
 from .training.collator import ChatCollator
@@ -25,6 +26,7 @@ __all__ = [
     "limits",
     "load",
     "load_audio",
+    "load_document",
     "load_image",
     "load_video",
     "lora_config",

@@ -6,6 +6,7 @@ import os
 import shlex
 import sys
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..configs.base import TOKEN_TYPES
 from ..inference.chat import Chat
 from ..processors.core.processor import MultimodalProcessor
 from ..processors.media.audio import load_audio
+from ..processors.media.document import parse_pages
 from ..processors.media.image import load_image
 from ..processors.media.kind import find_modality
 from ..processors.media.sources import describe, open_source
@@ -20,6 +22,7 @@ from ..processors.media.video import load_video
 from ..utils.errors import InputError, located, printable
 from .errors import report
 
+Part = dict[str, object]
 HELP = "/add FILE... attaches files to your next message, /reset starts again, /quit leaves."
 
 
@@ -28,18 +31,20 @@ def names_media(argument: str) -> bool:
     if os.path.exists(path := os.path.expanduser(argument)):
         return not os.path.isdir(path)
     kind = mimetypes.guess_type(argument)[0] or ""
-    return "://" in argument or kind.partition("/")[0] in TOKEN_TYPES
+    return "://" in argument or kind.partition("/")[0] in TOKEN_TYPES or kind == "application/pdf"
 
 
-def attach(files: Sequence[str], processor: MultimodalProcessor) -> list[dict[str, Any]]:
-    parts = [_part(file, processor.markers) for file in files]
+def attach(files: Sequence[str], processor: MultimodalProcessor, pages: str | None) -> list[Part]:
+    """The message parts for `files`. A bad file fails now, and not in the middle of a conversation."""
+    parse_pages(pages)
+    parts = [_part(file, processor.markers, pages) for file in files]
     if parts:
         processor.parse([{"role": "user", "content": parts}])
     return parts
 
 
-def _part(file: str, modalities: Collection[str]) -> dict[str, Any]:
-    """The message part for a file, whose content decides whether it is an image, a video or an audio clip."""
+def _part(file: str, modalities: Collection[str], pages: str | None) -> Part:
+    """The file's content decides whether it is an image, a document, a video or an audio clip."""
     source: object = file
     if os.path.exists(file) and not os.path.isfile(file):  # A pipe gives its content once.
         with located(describe(file)), open_source(file) as piped:
@@ -47,58 +52,72 @@ def _part(file: str, modalities: Collection[str]) -> dict[str, Any]:
     kind = find_modality(source, modalities)
     if kind == "image":
         return {"type": "image", "image": load_image(source)}
-    # These fail now, and not in the middle of a conversation.
-    load_audio(source) if kind == "audio" else load_video(source, num_frames=1)
-    audio = {"use_audio_in_video": True} if kind == "video" and "audio" in modalities else {}
-    return {"type": kind, kind: source, **audio}
+    if kind == "audio":
+        load_audio(source)
+    elif kind == "video":
+        load_video(source, num_frames=1)
+    return {"type": kind, kind: source} | ({"pages": pages} if kind == "document" else {})
 
 
-def answer(chat: Chat, attached: list[dict[str, Any]], text: str, settings: dict[str, Any]) -> None:
-    with contextlib.closing(chat.stream([*attached, {"type": "text", "text": text}], **settings)) as pieces:
-        for piece in pieces:
-            print(printable(piece.replace("\r", "")) if sys.stdout.isatty() else piece, end="", flush=True)
-    print()
+@dataclass
+class Conversation:
+    chat: Chat
+    processor: MultimodalProcessor
+    generate_kwargs: dict[str, Any]
+    attached: list[Part]  # The files that go with the next message.
+    pages: str | None
 
+    def answer(self, text: str) -> None:
+        content = [*self.attached, {"type": "text", "text": text}]
+        with contextlib.closing(self.chat.stream(content, **self.generate_kwargs)) as pieces:
+            for piece in pieces:
+                print(printable(piece.replace("\r", "")) if sys.stdout.isatty() else piece, end="", flush=True)
+        print()
+        self.attached = []
 
-def converse(
-    chat: Chat, processor: MultimodalProcessor, attached: list[dict[str, Any]], settings: dict[str, Any]
-) -> None:
-    """At a terminal, an error is shown and the conversation goes on. From a pipe, it ends the command."""
-    at_terminal = sys.stdin.isatty()
-    if at_terminal:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 (gives `input` line editing)
-        print(HELP)
-    while True:
-        try:
-            line = input("> " if at_terminal else "").strip()
-        except EOFError:
-            return
-        command, _, argument = line.partition(" ")
-        try:
-            if command in ("/quit", "/exit"):
+    def read_turns(self) -> None:
+        """At a terminal, an error is shown and the conversation goes on. From a pipe, it ends the command."""
+        at_terminal = sys.stdin.isatty()
+        if at_terminal:
+            with contextlib.suppress(ImportError):
+                import readline  # noqa: F401 (gives `input` line editing)
+            print(HELP, "An empty line sends the files with the task's prompt." * self._has_prompt)
+        while True:
+            try:
+                line = input("> " if at_terminal else "").strip()
+            except EOFError:
+                return None if at_terminal else self._take_turn("")
+            if line.partition(" ")[0] in ("/quit", "/exit"):
                 return
-            if command == "/add":
-                attached += attach(_file_names(argument), processor)
-                print(f"{len(attached)} file(s) will go with your next message.", file=sys.stderr)
-            elif command == "/reset":
-                chat.reset()
-                attached = []
-            elif command == "/help":
-                print(HELP)
-            elif command.startswith("/") and command[1:].isalpha():
-                raise InputError(f"there is no command {command}. {HELP}")
-            elif line:
-                answer(chat, attached, line, settings)
-                attached = []
-        except KeyboardInterrupt:
-            if not at_terminal:
-                raise
-            print("\n(stopped; that turn is forgotten)")
-        except InputError as error:
-            if not at_terminal:
-                raise
-            report(error)
+            try:
+                self._take_turn(line)
+            except KeyboardInterrupt:
+                if not at_terminal:
+                    raise
+                print("\n(stopped; that turn is forgotten)")
+            except InputError as error:
+                if not at_terminal:
+                    raise
+                report(error)
+
+    @property
+    def _has_prompt(self) -> bool:
+        return bool(self.processor.task.prompt or self.processor.task.prompt_prefix)
+
+    def _take_turn(self, line: str) -> None:
+        command, _, argument = line.partition(" ")
+        if command == "/add":
+            self.attached += attach(_file_names(argument), self.processor, self.pages)
+            print(f"{len(self.attached)} file(s) will go with your next message.", file=sys.stderr)
+        elif command == "/reset":
+            self.chat.reset()
+            self.attached = []
+        elif command == "/help":
+            print(HELP)
+        elif command.startswith("/") and command[1:].isalpha():
+            raise InputError(f"there is no command {command}. {HELP}")
+        elif line or (self.attached and self._has_prompt):
+            self.answer(line)
 
 
 def _file_names(text: str) -> list[str]:

@@ -16,11 +16,19 @@ def evaluate(
     out: Annotated[Path, Option(metavar="DIR", help="Where the scores, the predictions and the report go.")],
     metric: Annotated[list[str], Option(metavar="NAME", help=f"Any of {', '.join(METRIC_NAMES)}.")],
     normalize: Annotated[bool, Option("--normalize", help="Let wer and cer ignore case and punctuation.")] = False,
-    base: Annotated[str | None, Option(metavar="MODEL", help="Compare with this. Default: an adapter's base.")] = None,
+    base: Annotated[
+        str | None, Option(metavar="MODEL", help="The model to compare with. Default: an adapter's base.")
+    ] = None,
     media_root: options.MediaRoot = None,
     columns: options.Columns = None,
-    prompt: options.Prompt = None,
     split: options.Split = None,
+    encoding: options.Encoding = None,
+    sheet: options.Sheet = None,
+    answer_format: options.AnswerFormat = None,
+    pages: options.Pages = None,
+    task: options.Task = None,
+    prompt: options.Prompt = None,
+    system: options.System = None,
     processor_kwargs: options.ProcessorKwargs = "{}",
     schema: options.Schema = None,
     choices: options.Choices = None,
@@ -36,18 +44,38 @@ def evaluate(
     from ..data.dataset import Examples
     from ..evaluation.metrics import CONFIDENCE, parse_metrics
     from ..evaluation.run import REPORT, EvaluationRun
+    from ..inference.run import PredictionRun
+    from ..inference.summary import describe_input
     from ..utils.distributed import joined_processes, say
-    from .predictions import prediction_run
+    from .tasks import task_processor
 
-    run, metrics, out = prediction_run(locals()), parse_metrics(metric), out.expanduser()
+    metrics, out = parse_metrics(metric), out.expanduser()
+    processor = task_processor(model, task, system, processor_kwargs, thinking, schema, choices, prompt)
+    generate_kwargs = {"max_new_tokens": max_new_tokens, **options.sampling(0)}
+    run = PredictionRun(model, processor, dtype, quantize, compile, batch_size, generate_kwargs)
     with joined_processes():
-        examples = Examples(data, media_root, columns, prompt, split, "eval")
+        examples = Examples(
+            data,
+            media_root,
+            columns,
+            prompt,
+            split,
+            "eval",
+            task=processor.task,
+            encoding=encoding,
+            sheet=sheet,
+            answer_format=answer_format,
+            pages=pages,
+        )
+        say(describe_input(examples, processor), sys.stderr)
         scores = EvaluationRun(run, examples, metrics, out, normalize).execute(base, overwrite)
         for name in metrics:
             say(f"{name:<{max(map(len, metrics))}}  {_figures(scores, name, CONFIDENCE)}")
         for summary in filter(None, (scores, scores.get("base"))):
             if summary["cut_off"]:
                 say(f"--max-new-tokens cut off {summary['cut_off']:,} replies of {summary['model']}.")
+            if "no_choice" in summary:
+                say(f"{summary['no_choice']:,} replies of {summary['model']} named no choice, or several.")
         say(f"That is on {scores['examples']:,} examples. {out / REPORT} shows them, the worst first.")
         if scores["errors"]:
             say(f"error: {scores['errors']:,} bad example(s), listed above, are left out of the scores.", sys.stderr)

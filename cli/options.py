@@ -10,7 +10,7 @@ from typer import Argument, Option
 from ..utils.defaults import Precision, Quantization
 from ..utils.errors import InputError
 
-DATA, REPLIES = "Data", "Replies"
+DATA, TASK, REPLIES = "Data", "Task", "Replies"
 
 
 def option(panel: str, text: str, *names: str, **limits: Any) -> Any:
@@ -18,24 +18,39 @@ def option(panel: str, text: str, *names: str, **limits: Any) -> Any:
 
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A hub id, a folder or an adapter.")]
-Dtype = Annotated[Precision, Option(help="'auto' is the checkpoint's.")]
+Dtype = Annotated[Precision, Option(help="The type of the weights. 'auto' keeps the checkpoint's.")]
 Quantize = Annotated[Quantization | None, Option(help="Quantize the decoder as it loads.")]
 Compile = Annotated[bool, Option("--compile", help="Decode faster, with code that is compiled once for this machine.")]
-BatchSize = Annotated[int, Option(min=1, help="The most examples in a batch, in each process.")]
+BatchSize = Annotated[int, Option(min=1, help="The largest number of examples in a batch, in each process.")]
 
 Data = Annotated[
-    list[str], Argument(metavar="DATA", help="CSV, TSV, Parquet, JSON or JSONL files, folders or hub datasets.")
+    list[str],
+    Argument(metavar="DATA", help="CSV, TSV, xlsx, Parquet, JSON or JSONL files, folders, or datasets on the hub."),
 ]
-MediaRoot = Annotated[Path | None, option(DATA, "Where media paths start. Default: the file's folder.")]
-Columns = Annotated[list[str] | None, option(DATA, "Such as prompt=q,response=a,image=file.", metavar="ROLE=NAME")]
-Prompt = Annotated[str | None, option(DATA, "One question for all rows.")]
-Split = Annotated[str | None, option(DATA, "The split of DATA, if that is a folder or on the hub.")]
-ProcessorKwargs = Annotated[str, option(DATA, 'For each example, such as {"fps": 1}.', metavar="JSON")]
+MediaRoot = Annotated[Path | None, option(DATA, "The folder where media paths start. Default: the file's folder.")]
+Columns = Annotated[
+    list[str] | None, option(DATA, "The roles of columns, such as prompt=q,response=a,image=file.", metavar="ROLE=NAME")
+]
+Split = Annotated[str | None, option(DATA, "The split to read, if DATA is a folder or on the hub.")]
+Encoding = Annotated[str | None, option(DATA, "The encoding of a table that is not Unicode, such as cp1252.")]
+Sheet = Annotated[str | None, option(DATA, "The sheet to read, if a workbook has several.")]
+AnswerFormat = Annotated[
+    str | None, option(DATA, "What the answers to multiple-choice questions are: text, letter, index0 or index1.")
+]
+Pages = Annotated[str | None, option(DATA, "The pages to read of each PDF or TIFF, such as 1-3,5. Default: all.")]
 
-MaxNewTokens = Annotated[int, option(REPLIES, "The longest reply.", min=1)]
-Thinking = Annotated[bool | None, option(REPLIES, "Reason before answering. Default: the checkpoint's.")]
-Schema = Annotated[Path | None, option(REPLIES, "A JSON schema that each reply must follow.", metavar="FILE")]
-Choices = Annotated[str | None, option(REPLIES, "The labels that a reply may be.", metavar="A,B,C")]
+Task = Annotated[
+    str | None,
+    option(TASK, "Use the task of this run instead of the model's own. 'none' uses no task.", metavar="RUN"),
+]
+Prompt = Annotated[str | None, option(TASK, "One question for all rows.")]
+System = Annotated[str | None, option(TASK, "The system prompt for conversations that have none.")]
+ProcessorKwargs = Annotated[str, option(TASK, 'Options of the processor, such as {"fps": 1}.', metavar="JSON")]
+Thinking = Annotated[bool | None, option(TASK, "Reason before answering. Default: as the task or the checkpoint says.")]
+Schema = Annotated[Path | None, option(TASK, "A JSON schema that each reply must follow.", metavar="FILE")]
+Choices = Annotated[str | None, option(TASK, "The labels that a reply may be.", metavar="A,B,C")]
+
+MaxNewTokens = Annotated[int, option(REPLIES, "The largest number of tokens in a reply.", min=1)]
 
 
 def parse_processor_kwargs(text: str) -> dict[str, Any]:
@@ -60,7 +75,8 @@ def parse_constraint(schema: Path | None, choices: str | None) -> dict[str, Any]
     return {"schema": content, "choices": labels}
 
 
-def sampling(temperature: float | None) -> dict[str, Any]:
+def sampling(temperature: float | None) -> dict[str, float]:
+    """The keywords of `generate` for `--temperature`."""
     if temperature is None:
         return {}
     return {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}

@@ -1,5 +1,6 @@
 """`polyvlm serve`: OpenAI's chat API and a web page."""
 
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -36,7 +37,12 @@ def serve(
     max_tokens: Annotated[int, option(_LIMITS, "The longest reply to ask for.", min=1)] = ServerSettings.max_tokens,
     max_queue: Annotated[int, option(_LIMITS, "The most requests that wait.", min=1)] = ServerSettings.max_queue,
     batch_size: Annotated[int, option(_LIMITS, "The most requests in a batch.", min=1)] = ServerSettings.batch_size,
+    task: options.Task = None,
+    prompt: Annotated[str | None, option(options.TASK, "The question for a message with media and no text.")] = None,
+    system: options.System = None,
     processor_kwargs: options.ProcessorKwargs = "{}",
+    schema: options.Schema = None,
+    choices: options.Choices = None,
     thinking: options.Thinking = None,
     dtype: options.Dtype = Precision.auto,
     quantize: options.Quantize = None,
@@ -50,7 +56,7 @@ def serve(
     if wrong := next((name for name in allow_host or () if not name or set(name) & set("/@*, ")), None):
         raise InputError(f"--allow-host is {wrong!r}. Give one host's name, such as images.example.com.")
     from ..serving import run
-    from ..utils.checkpoint_files import without_nones
+    from .tasks import task_processor
 
     settings = ServerSettings(
         name=f"./{model}" if model == BASE else model,
@@ -63,7 +69,8 @@ def serve(
         max_tokens=max_tokens,
         max_queue=max_queue,
         batch_size=batch_size,
-        processor_kwargs=options.parse_processor_kwargs(processor_kwargs)
-        | without_nones({"enable_thinking": thinking}),
     )
-    run.serve(model, dtype, quantize, compile, settings)
+    processor = task_processor(model, task, system, processor_kwargs, thinking, schema, choices, prompt)
+    if processor.task:
+        print(processor.task.describe(), file=sys.stderr)
+    run.serve(model, processor, dtype, quantize, compile, settings)

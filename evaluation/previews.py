@@ -9,6 +9,7 @@ from PIL import Image
 
 from ..processors.core.messages import Media
 from ..processors.media.audio import load_audio
+from ..processors.media.document import load_document
 from ..processors.media.image import load_image
 from ..processors.media.video import load_video
 
@@ -19,6 +20,8 @@ _RATE, _BIT_RATE = 16_000, 32_000
 def previews_of(media: Media) -> list[str]:
     if media.modality == "image":
         return [_jpeg(load_image(media.source), _IMAGE_SIZE)]
+    if media.modality == "document":
+        return [_jpeg(page, _IMAGE_SIZE) for page in load_document(media.source, media.options.get("pages"))]
     if media.modality == "video":
         return [_jpeg(Image.fromarray(frame), _FRAME_SIZE) for frame in load_video(media.source, _FRAMES).frames]
     return [_mp3(load_audio(media.source, _RATE))]

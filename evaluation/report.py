@@ -12,6 +12,7 @@ from ..data.dataset import Examples
 from ..data.layouts import question_of
 from ..inference.prediction_file import Line
 from ..processors.core.messages import Media, parse_messages
+from ..processors.core.task import Task
 from ..processors.media.sources import describe
 from ..utils.atomic_files import replacing
 from ..utils.errors import InputError
@@ -32,8 +33,20 @@ class Outcome:
     error: str | None = None
 
 
+def is_report(path: Path) -> bool:
+    """Whether `write_report` wrote the file."""
+    with path.open("rb") as file:
+        start = file.read(1024)
+    return b"<title>Scores on " in start and b"default-src 'none'; img-src data:" in start
+
+
 def write_report(
-    path: Path, scores: dict[str, Any], metrics: Sequence[str], outcomes: Sequence[Outcome], examples: Examples
+    path: Path,
+    scores: dict[str, Any],
+    metrics: Sequence[str],
+    outcomes: Sequence[Outcome],
+    examples: Examples,
+    task: Task,
 ) -> None:
     def worst_first(outcome: Outcome) -> list[float]:
         """Among equals, those come first that the base model did better on."""
@@ -48,14 +61,15 @@ def write_report(
         metrics=metrics,
         confidence=CONFIDENCE,
         errors=[outcome.error for outcome in outcomes if outcome.error],
-        examples=_shown(scored, examples),
+        task=task.describe() if task else None,
+        examples=_shown(scored, examples, task),
     )
     with replacing(path) as draft:
         page.dump(str(draft), "utf-8", "backslashreplace")
 
 
-def _shown(outcomes: Sequence[Outcome], examples: Examples) -> Iterator[tuple[str, list[Any], Outcome]]:
-    """Each outcome after its place and its messages, whose media is ready for the page."""
+def _shown(outcomes: Sequence[Outcome], examples: Examples, task: Task) -> Iterator[tuple[str, list[Any], Outcome]]:
+    """For each outcome its place, its messages with previews of their media, and the outcome itself."""
     room = MEDIA_BYTES
 
     def shown(media: Media) -> dict[str, Any]:
@@ -68,7 +82,7 @@ def _shown(outcomes: Sequence[Outcome], examples: Examples) -> Iterator[tuple[st
         return {"name": f"{media.modality} {describe(media.source)}", "previews": previews}
 
     for outcome in outcomes:
-        messages = parse_messages(question_of(examples[outcome.index]))
+        messages = task.complete(parse_messages(question_of(examples[outcome.index])))
         for message in messages:
             message["content"] = [shown(part) if isinstance(part, Media) else part for part in message["content"]]
         yield examples.place(outcome.index), messages, outcome

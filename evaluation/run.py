@@ -1,21 +1,25 @@
 """One run of `polyvlm eval`: predict with a model and its base, score both, and write the results."""
 
+import json
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 from ..data.dataset import Examples, list_errors
 from ..data.layouts import references_of
-from ..inference.prediction_file import Line, PredictionFile
+from ..inference.prediction_file import Line, PredictionFile, check_output, claim_predictions, read_lines
 from ..inference.run import PredictionRun
-from ..loading.load import absolute, base_of, load_config
+from ..loading.load import absolute, base_of, load_base_processor
 from ..utils.atomic_files import write_json
 from ..utils.distributed import on_main, say
 from ..utils.errors import InputError, located
+from .choices import names_no_choice
 from .metrics import Score, overall, paired_interval, score_reply
-from .report import Outcome, write_report
+from .report import Outcome, is_report, write_report
 
 SCORES, REPORT = "scores.json", "report.html"
 PREDICTIONS, BASE_PREDICTIONS = "predictions.jsonl", "base-predictions.jsonl"
@@ -31,19 +35,22 @@ class EvaluationRun:
 
     def execute(self, base: str | None, overwrite: bool) -> dict[str, Any]:
         """Returns the content of `SCORES`. All processes call this."""
-        base = base or base_of(self.run.model)
-        load_config(self.run.model)
-        if base:
-            load_config(base)
-        on_main(self._check, overwrite)
-        files = [self.run.write(self.examples, self.out / PREDICTIONS, overwrite)]
-        if base:
-            say(f"Now the base model, {base}.", sys.stderr)
-            files.append(replace(self.run, model=base).write(self.examples, self.out / BASE_PREDICTIONS, overwrite))
-        return on_main(self._score, files, base)
+        runs = {PREDICTIONS: self.run}
+        if base := base or base_of(self.run.model):
+            processor = load_base_processor(base, self.run.model, self.run.processor)
+            runs[BASE_PREDICTIONS] = replace(self.run, model=base, processor=processor)
+        on_main(self._check_examples)
+        with claim_predictions(self.out / PREDICTIONS, self.examples, self.out):
+            on_main(self._prepare_folder, overwrite)
+            files = []
+            for name, run in runs.items():
+                if name == BASE_PREDICTIONS:
+                    say(f"Now the base model, {base}. {run.processor.task.describe()}", sys.stderr)
+                files.append(run.write(self.examples, self.out / name, overwrite))
+            return on_main(self._score, files, base)
 
-    def _check(self, overwrite: bool) -> None:
-        """Before any weight is loaded."""
+    def _check_examples(self) -> None:
+        """This comes before any weight is loaded."""
         if self.out.exists() and not self.out.is_dir():
             raise InputError(f"{self.out} exists and is not a folder. Choose another `--out`.")
         errors = []
@@ -53,11 +60,19 @@ class EvaluationRun:
             errors.append(error)
         else:
             raise InputError(f"no example can be scored:\n{list_errors(errors)}")
-        for path in (self.out / name for name in (SCORES, REPORT, BASE_PREDICTIONS)):
-            if overwrite:
-                path.unlink(missing_ok=True)
-            elif path.exists() and not (self.out / PREDICTIONS).exists():
+
+    def _prepare_folder(self, overwrite: bool) -> None:
+        """Refuse a file of someone else's under one of our names. With `overwrite`, remove the earlier results."""
+        checks = {SCORES: _is_scores, REPORT: is_report, BASE_PREDICTIONS: lambda path: all(read_lines(path))}
+        existing = [self.out / name for name in checks if (self.out / name).exists()]
+        for path in existing:
+            check_output(path, self.examples)
+            if not checks[path.name](path):
+                raise InputError(f"{path} exists, and `polyvlm eval` did not write it. Choose another `--out`.")
+            if not overwrite and not (self.out / PREDICTIONS).exists():
                 raise InputError(f"{path} exists. Choose another `--out`, or pass `--overwrite`.")
+        for path in existing if overwrite else ():
+            path.unlink()
 
     def _outcome(self, index: int, lines: Sequence[Line]) -> Outcome:
         """An example counts only if every model has answered it, so that all are scored on the same ones."""
@@ -87,6 +102,9 @@ class EvaluationRun:
         def summary(model: int, name: str) -> dict[str, Any]:
             cut = sum(outcome.lines[model]["finish_reason"] == "length" for outcome in scored)
             values = {metric: overall(column(model, metric)) for metric in self.metrics}
+            if "choice" in self.metrics:
+                replies = ((outcome.lines[model]["prediction"], outcome.references) for outcome in scored)
+                values["no_choice"] = sum(starmap(names_no_choice, replies))
             return values | {"model": absolute(name), "cut_off": cut}
 
         scores: dict[str, Any] = summary(0, self.run.model) | {"data": self.examples.name, "normalize": self.normalize}
@@ -97,9 +115,15 @@ class EvaluationRun:
             scores["interval"] = {name: paired_interval(column(1, name), column(0, name)) for name in self.metrics}
         for model, file in enumerate(files):
             file.rewrite(_with_scores(outcome, model) for outcome in outcomes)
-        write_report(self.out / REPORT, scores, self.metrics, outcomes, self.examples)
+        write_report(self.out / REPORT, scores, self.metrics, outcomes, self.examples, self.run.processor.task)
         write_json(self.out / SCORES, scores)
         return scores
+
+
+def _is_scores(path: Path) -> bool:
+    with suppress(ValueError, AttributeError):
+        return json.loads(path.read_bytes()).keys() >= {"model", "data", "examples", "errors", "cut_off"}
+    return False
 
 
 def _with_scores(outcome: Outcome, model: int) -> Line:

@@ -1,50 +1,62 @@
-"""The JSONL file of `polyvlm predict`: a line for each example, in order, from which a later run goes on."""
+"""The JSONL file of `polyvlm predict`. It has a line for each example, in order, so a later run can resume it."""
 
-import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..data.checks import media_checksum, media_paths
+from ..data.checks import media_paths
 from ..data.dataset import Examples
-from ..data.layouts import Example, question_of
-from ..utils.atomic_files import RESUMES, replacing
+from ..utils.atomic_files import RESUMES, locked, replacing
+from ..utils.distributed import on_main
 from ..utils.errors import InputError, writing
+from .checksums import Checksums
 from .predict import Prediction
 
 Line = dict[str, Any]
 _START = b'{"index": '
-_LINE_BREAKS = {
-    code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)
-}  # JSON allows these, and readers split there.
+# JSON allows these characters in a text, but some readers split lines at them.
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 @dataclass
 class PredictionFile:
     path: Path
     examples: Examples
-    settings: object  # Everything besides the example that decides a reply.
+    checksums: Checksums
 
     def __iter__(self) -> Iterator[Line]:
-        with self.path.open("rb") as file:
-            yield from map(json.loads, file)
+        return read_lines(self.path)
 
-    def resume(self, overwrite: bool) -> tuple[int, list[int]]:
-        """Cut the file after its last prediction. Returns how many lines it then has, and which of them are errors."""
-        lines, size, errors = 0, 0, []
-        if self.path.exists() and not overwrite:
-            with self.path.open("rb") as file:
-                for index, raw in enumerate(file):
-                    if self._is_prediction(index, raw):
-                        lines, size = index + 1, file.tell()
-                    else:
-                        errors.append(index)
-        with writing(self.path, RESUMES), self.path.open("ab") as file:
-            file.truncate(size)
-        return lines, [index for index in errors if index < lines]
+    def find_predictions(self) -> tuple[int, list[int]]:
+        """The number of lines up to the last prediction, and the indices of the errors among those."""
+        done, errors = 0, []
+        for index, line in enumerate(self):
+            if "error" in line:
+                errors.append(index)
+            elif self._is_current(index, line):
+                done = index + 1
+            else:
+                raise InputError(
+                    f"{self.path}, line {index + 1}, is for another model, other settings or other data. Choose "
+                    "another `--out`, or pass `--overwrite` to start again."
+                )
+        return done, [index for index in errors if index < done]
+
+    def count_problems(self) -> tuple[list[str], int]:
+        """The errors in the file, and the number of replies that the token limit cut off."""
+        errors = [line["error"] for line in self if "error" in line]
+        return errors, sum(line.get("finish_reason") == "length" for line in self)
+
+    def truncate(self, lines: int) -> None:
+        """Keep the first `lines` lines. The file is created if it is missing."""
+        with writing(self.path, RESUMES), self.path.open("ab+") as file:
+            file.seek(0)
+            if (size := sum(map(len, islice(file, lines)))) < self.path.stat().st_size:
+                file.truncate(size)
 
     def append(self, predictions: Iterable[tuple[int, Prediction]]) -> None:
         for index, prediction in predictions:
@@ -66,34 +78,54 @@ class PredictionFile:
             return {"index": index, "error": prediction.error}
         example = self.examples[index]
         line = {"index": index, "prediction": prediction.text, "finish_reason": prediction.finish_reason}
-        return line | {"media": media_paths(example), "checksum": self._checksum(example)}
+        return line | {"media": media_paths(example)} | self.checksums.of(example)
 
-    def _is_prediction(self, index: int, raw: bytes) -> bool:
-        """An error is none, and nor is a line that a kill cut short. Any other line must be what this run writes."""
-        if not raw.endswith(b"\n") and (index or _START.startswith(raw[: len(_START)])):
-            return False
-        line: Any = None
-        with suppress(ValueError):
-            line = json.loads(raw)
-        remedy = "Choose another `--out`, or pass `--overwrite` to start again."
-        if not isinstance(line, dict) or line.get("index") != index or line.keys().isdisjoint({"error", "checksum"}):
-            raise InputError(f"{self.path} exists, and `polyvlm predict` did not write its line {index + 1}. {remedy}")
-        if "error" in line:
-            return False
+    def _is_current(self, index: int, line: Line) -> bool:
         with suppress(InputError, IndexError):
-            if line["checksum"] == self._checksum(self.examples[index]):
-                return True
-        raise InputError(f"{self.path}, line {index + 1}, is for another model, other settings or other data. {remedy}")
-
-    def _checksum(self, example: Example) -> str:
-        """The reference is left out, so that it can be corrected without predicting again."""
-        asked = [question_of(example), example.get("tools"), example.get("chat_template_kwargs")]
-        text = json.dumps([self.settings, asked, media_checksum(example)], sort_keys=True, default=_stand_in)
-        return hashlib.sha256(text.encode()).hexdigest()[:16]
+            return self.checksums.matches(line, self.examples[index], self.path.stat().st_mtime_ns)
+        return False
 
 
-def _stand_in(value: object) -> str:
-    return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else str(value)
+def read_lines(path: Path) -> Iterator[Line]:
+    """Skip a truncated last line, so that it is retried. A file that another program wrote is refused."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for index, raw in enumerate(file):
+            start = _START + b"%d, " % index
+            if not raw.endswith(b"\n") and start.startswith(raw[: len(start)]) and (index or b"}" not in raw[-1:]):
+                return
+            line = None
+            with suppress(ValueError):
+                line = json.loads(raw)
+            if not isinstance(line, dict) or line.get("index") != index or not line.keys() & {"error", "checksum"}:
+                raise InputError(
+                    f"{path} exists, and polyvlm did not write its line {index + 1}, so it is never replaced. "
+                    "Choose another `--out`."
+                )
+            if raw.endswith(b"\n"):
+                yield line
+
+
+def check_output(path: Path, examples: Examples) -> None:
+    """Refuse to write to anything but a regular file, and to one of the files that `examples` come from."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is not a regular file. Choose another `--out`.")
+    if path.exists() and any(map(path.samefile, examples.files)):
+        raise InputError(f"{path} is an input of this command, so it is never replaced. Choose another `--out`.")
+
+
+@contextmanager
+def claim_predictions(path: Path, examples: Examples, out: Path) -> Iterator[None]:
+    """Keep other commands from writing to `out`, whose predictions are at `path`. All processes call this."""
+    check_output(path, examples)
+    with ExitStack() as claim:
+        with writing(path, RESUMES):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            target = path.resolve()
+            on_main(claim.enter_context, locked(target.with_name(f".{target.name}.lock"), out))
+        on_main(lambda: sum(1 for _ in read_lines(path)))
+        yield
 
 
 def _encoded(line: Line) -> bytes:

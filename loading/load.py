@@ -71,11 +71,22 @@ def load_processor(name: str, task: str | os.PathLike[str] | None = None) -> Mul
     if files != name and read_json(name, "tokenizer_config.json", {}):  # It may have tokens that the base's lacks.
         processor.tokenizer = type(processor.tokenizer).from_pretrained(name)
     if task is None:
-        return with_stored_task(processor, name, config)
+        return with_stored_task(processor, name)
     if task == NO_TASK:
         return processor.with_task(Task())
     with located(f"the task {os.fspath(task)!r}"):
         return with_task_of(processor, load_processor(os.path.expanduser(task)))
+
+
+def load_base_processor(base: str, model: str, processor: MultimodalProcessor) -> MultimodalProcessor:
+    """The processor that asks `base` as `processor` asks `model`. If `base` can take the same input, it is that one."""
+    own = load_processor(base)
+    has_same_geometry = type(own) is type(processor) and (
+        own.read_settings(load_config(base)) == own.read_settings(load_config(model))
+    )
+    if has_same_geometry and own.tokenizer.get_vocab() == processor.tokenizer.get_vocab():
+        return processor
+    return with_task_of(own, processor)
 
 
 def load_model(

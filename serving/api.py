@@ -4,7 +4,6 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator
-from typing import Any
 from uuid import uuid4
 
 from fastapi import FastAPI, Request, Response
@@ -31,13 +30,21 @@ def create_api(engine: Engine) -> FastAPI:
         return error_response(refusal)
 
     @app.get("/health")
-    async def health() -> dict[str, Any]:
+    async def health() -> dict[str, str | int]:
         return {"status": "ok", **engine.counts()}
 
+    def entry(name: str) -> dict[str, str | int]:
+        return {"id": name, "object": "model", "created": started, "owned_by": "polyvlm"}
+
     @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        data = [{"id": name, "object": "model", "created": started, "owned_by": "polyvlm"} for name in engine.served]
-        return {"object": "list", "data": data}
+    async def models() -> dict[str, object]:
+        return {"object": "list", "data": list(map(entry, engine.processors))}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, str | int]:
+        if name not in engine.processors:
+            raise Refusal(404, "there is no model of that name. GET /v1/models lists them.", "model_not_found")
+        return entry(name)
 
     @app.post("/v1/chat/completions")
     async def complete(http: Request) -> Response:
@@ -45,13 +52,13 @@ def create_api(engine: Engine) -> FastAPI:
             request = await asyncio.to_thread(ChatRequest.parse, await _body(http))
             watcher = asyncio.create_task(_end_when_left(http, job))
             await engine.start(job, request)
-            head = {"id": f"chatcmpl-{uuid4().hex}", "created": int(time.time()), "model": job.model}
+            head: dict[str, object] = {"id": f"chatcmpl-{uuid4().hex}", "created": int(time.time()), "model": job.model}
             if request.stream:
                 events = _events(job, head, bool(request.stream_options.include_usage))
                 ending = BackgroundTask(_finish, job, watcher)
                 return StreamingResponse(events, 200, {"Cache-Control": "no-cache"}, "text/event-stream", ending)
             message = {"role": "assistant", "content": "".join([piece async for piece in job.pieces()])}
-            choice = {"index": 0, "message": message, "finish_reason": job.finish_reason}
+            choice = {"index": 0, "message": message, "finish_reason": job.request.finish_reason}
             return JSONResponse(head | {"object": "chat.completion", "choices": [choice], "usage": job.usage()})
 
     @app.api_route("/v1/{path:path}", methods=["GET", "POST", "PUT", "DELETE"])
@@ -76,15 +83,15 @@ async def _end_when_left(http: Request, job: Job) -> None:
     """The server also reports a disconnect once the response is complete, so this always ends."""
     while (await http.receive())["type"] != "http.disconnect":
         pass
-    job.fail(Refusal(_LEFT, "the client has left."))
+    job.refuse(Refusal(_LEFT, "the client has left."))
 
 
 async def _finish(job: Job, watcher: asyncio.Task[None]) -> None:
-    job.done = True
+    job.cancel()
     watcher.cancel()
 
 
-async def _events(job: Job, head: dict[str, Any], include_usage: bool) -> AsyncIterator[str]:
+async def _events(job: Job, head: dict[str, object], include_usage: bool) -> AsyncIterator[str]:
     def event(content: object) -> str:
         return f"data: {json.dumps(content)}\n\n"
 
@@ -99,7 +106,7 @@ async def _events(job: Job, head: dict[str, Any], include_usage: bool) -> AsyncI
     except Refusal as refusal:
         yield event(refusal.body)
         return
-    yield chunk({}, job.finish_reason)
+    yield chunk({}, job.request.finish_reason)
     if include_usage:
         yield event(head | {"choices": [], "usage": job.usage()})
     yield "data: [DONE]\n\n"

@@ -2,38 +2,30 @@
 
 import os
 from collections.abc import Collection, Iterable
-from typing import Any
 from urllib.request import BaseHandler, Request, build_opener, url2pathname
 
 from ..processors.core.messages import Message
 from ..processors.media.download import download
 from ..processors.media.sources import open_source
 from ..utils.errors import InputError, located
-from .request import AudioPart, ChatRequest, ImagePart, Part, TextPart
+from .request import AudioPart, ChatRequest, FilePart, ImagePart, Part, TextPart, VideoPart
 from .settings import ServerSettings
 
 
-def read_messages(request: ChatRequest, settings: ServerSettings, hears: bool) -> list[Message]:
+def read_messages(request: ChatRequest, settings: ServerSettings) -> list[Message]:
     """Media that the request names counts towards its size."""
     size = 0
 
-    def read(part: Part) -> Any:
+    def read(part: Part) -> str | dict[str, object]:
         nonlocal size
         if isinstance(part, TextPart):
             return part.text
-        if isinstance(part, AudioPart):
-            modality, data = "audio", part.input_audio.data
-            url = data if data.startswith("data:") else f"data:;base64,{data}"
-        else:
-            modality, url = (
-                ("image", part.image_url.url) if isinstance(part, ImagePart) else ("video", part.video_url.url)
-            )
+        kind, url = _source_of(part)
         content = bytearray()
         for piece in _pieces(url, settings):
             settings.check_size(size := size + len(piece))
             content += piece
-        with_audio = {"use_audio_in_video": True} if modality == "video" and hears else {}
-        return {"type": modality, modality: bytes(content), **with_audio}
+        return {"type": kind, kind: bytes(content)} | ({"pages": part.file.pages} if isinstance(part, FilePart) else {})
 
     messages = []
     for index, message in enumerate(request.messages):
@@ -41,6 +33,16 @@ def read_messages(request: ChatRequest, settings: ServerSettings, hears: bool) -
             role = message.role.replace("developer", "system")
             messages.append({"role": role, "content": list(map(read, message.content))})
     return messages
+
+
+def _source_of(part: ImagePart | VideoPart | AudioPart | FilePart) -> tuple[str, str]:
+    """The type of message part that the processor takes, and the URL."""
+    if isinstance(part, ImagePart):
+        return "image", part.image_url.url
+    if isinstance(part, VideoPart):
+        return "video", part.video_url.url
+    kind, data = ("audio", part.input_audio.data) if isinstance(part, AudioPart) else ("document", part.file.file_data)
+    return kind, data if data.startswith("data:") else f"data:;base64,{data}"
 
 
 def _pieces(url: str, settings: ServerSettings) -> Iterable[bytes]:
@@ -52,7 +54,7 @@ def _pieces(url: str, settings: ServerSettings) -> Iterable[bytes]:
 
 
 def _allowed_file(url: str, scheme: str | None, settings: ServerSettings) -> str:
-    """A file that is missing and one that is not allowed get one message, which so gives away nothing."""
+    """A file that is missing and one that is not allowed get the same message, so that it gives nothing away."""
     name = url2pathname(url[len("file:") :].removeprefix("//")) if scheme == "file" else url
     for folder in settings.allow_folder if name.isprintable() and len(name) < 4096 else ():
         path = os.path.realpath(folder / name)

@@ -13,7 +13,6 @@ import gradio as gr
 from fastapi import FastAPI
 
 from ..processors.media.kind import find_modality
-from ..utils.defaults import DEFAULT_MAX_NEW_TOKENS
 from ..utils.errors import InputError
 from .engine import Engine
 from .examples import write_examples
@@ -28,7 +27,7 @@ _CSS = """
 .message img { max-height: 12rem !important; width: auto }
 button[aria-label="Share"] { display: none !important }
 """
-_PLURALS = {"image": "images", "video": "videos", "audio": "audio"}
+_PLURALS = {"image": "images or PDFs", "video": "videos", "audio": "audio"}
 
 
 @dataclass
@@ -42,10 +41,13 @@ class _Turn:
 
 def mount_page(app: FastAPI, engine: Engine, folder: Path) -> None:
     """`folder` is Gradio's temporary one."""
-    names = sorted(engine.served, key=lambda name: name != BASE)
+    names = sorted(engine.processors, key=lambda name: name != BASE)
     labels = ["Base", "Tuned"] if len(names) > 1 else ["Conversation"]
     defaults, limit = engine.model.generation_config, engine.settings.max_tokens
     kinds = " or ".join(_PLURALS[modality] for modality in engine.modalities)
+    hint = f"Ask, and drop {kinds} here"
+    if prompt := engine.task.prompt or engine.task.prompt_prefix:
+        hint = f"Drop {kinds} here. Without a question, the model is asked: {prompt}"
     with gr.Blocks(analytics_enabled=False, title="polyvlm", delete_cache=(_KEEP_UPLOADS // 6, _KEEP_UPLOADS)) as page:
         gr.HTML(f"<h2 style='overflow-wrap: anywhere'>{escape(engine.settings.name)}</h2>")
         turns = gr.State([])  # Gradio keeps a copy for each visitor.
@@ -64,22 +66,18 @@ def mount_page(app: FastAPI, engine: Engine, folder: Path) -> None:
                 for label in labels
             ]
         notice = gr.Textbox(label="That did not work", elem_id="notice", interactive=False, visible=False, lines=2)
-        box = gr.MultimodalTextbox(
-            placeholder=f"Ask, and drop {kinds} here", show_label=False, file_count="multiple", elem_id="question"
-        )
+        box = gr.MultimodalTextbox(placeholder=hint, show_label=False, file_count="multiple", elem_id="question")
         with gr.Row():
             stop, clear = gr.Button("Stop", min_width=100), gr.Button("New conversation", min_width=100)
         gr.Examples(write_examples(folder, engine.modalities), box, api_visibility="private")
         with gr.Accordion("System prompt and sampling", open=False):
             options = [
-                gr.Textbox(label="System prompt", lines=2),
+                gr.Textbox(engine.task.system, label="System prompt", lines=2),
                 gr.Slider(
                     0, 2, (defaults.temperature or 1) if defaults.do_sample else 0, step=0.05, label="Temperature"
                 ),
                 gr.Slider(0, 1, defaults.top_p or 1, step=0.01, label="Top p"),
-                gr.Slider(
-                    1, max(limit, 2), min(limit, DEFAULT_MAX_NEW_TOKENS), step=1, label="Longest reply, in tokens"
-                ),
+                gr.Slider(1, max(limit, 2), engine.default_max_tokens, step=1, label="Longest reply, in tokens"),
             ]
 
         async def answer(message: dict[str, Any], history: list[_Turn], *settings: Any) -> AsyncIterator[Any]:
@@ -144,6 +142,8 @@ def _part(file: Path, modalities: Sequence[str]) -> dict[str, Any]:
     content = file.read_bytes()
     kind = find_modality({"bytes": content, "path": file.name}, modalities)
     url = f"data:;base64,{b64encode(content).decode()}"
+    if kind == "document":
+        return {"type": "file", "file": {"file_data": url}}
     if kind == "audio":
         return {"type": "input_audio", "input_audio": {"data": url}}
     return {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
@@ -153,7 +153,7 @@ async def _replies(
     engine: Engine, history: list[_Turn], system: str, temperature: float, top_p: float, max_tokens: int
 ) -> AsyncGenerator[None, None]:
     """Write each model's reply into the last turn, and yield whenever that has grown. The tuned model goes first."""
-    for name in engine.served:
+    for name in engine.processors:
         messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if (system or "").strip() else []
         for turn in history:
             messages += [{"role": "user", "content": turn.parts}, {"role": "assistant", "content": turn.replies[name]}]
@@ -163,7 +163,7 @@ async def _replies(
             async for piece in job.pieces():
                 history[-1].replies[name] += piece
                 yield
-        if job.finish_reason == "length":
+        if job.request.finish_reason == "length":
             gr.Info(f"A reply was cut off after {max_tokens:,} tokens. The sampling options can raise that limit.")
 
 

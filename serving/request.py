@@ -21,6 +21,11 @@ class _Audio(BaseModel):
     data: str  # The content says what its `format` is.
 
 
+class _File(BaseModel):
+    file_data: str
+    pages: str | int | None = None
+
+
 class TextPart(BaseModel):
     type: Literal["text"]
     text: str
@@ -41,7 +46,12 @@ class AudioPart(BaseModel):
     input_audio: _Audio
 
 
-Part = Annotated[TextPart | ImagePart | VideoPart | AudioPart, Field(discriminator="type")]
+class FilePart(BaseModel):
+    type: Literal["file"]
+    file: _File
+
+
+Part = Annotated[TextPart | ImagePart | VideoPart | AudioPart | FilePart, Field(discriminator="type")]
 
 
 class _Body(BaseModel, extra="forbid", allow_inf_nan=False):
@@ -68,7 +78,8 @@ class RequestMessage(_Body):
 
     @staticmethod
     def _matters(key: str, value: Any) -> bool:
-        return key != "name" and (key == "content" or value != [])
+        # `parsed` repeats the content, in the message that the `openai` client's `parse` returns.
+        return key not in ("name", "parsed") and (key == "content" or value != [])
 
 
 class _JsonSchema(BaseModel):
@@ -78,6 +89,13 @@ class _JsonSchema(BaseModel):
 class _ResponseFormat(_Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: _JsonSchema | None = None
+
+    def reply_schema(self) -> dict[str, Any] | None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise InputError("`response_format` needs both the type `json_schema` and a `json_schema`, or neither.")
+        if self.json_schema:
+            return self.json_schema.content
+        return {"type": "object"} if self.type == "json_object" else None
 
 
 class _StreamOptions(BaseModel):
@@ -103,7 +121,7 @@ class ChatRequest(_Body):
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.1, le=10)
-    response_format: _ResponseFormat = _ResponseFormat()
+    response_format: _ResponseFormat | None = None  # None leaves it to the task.
     chat_template_kwargs: _TemplateOptions = _TemplateOptions()
 
     @field_validator("stop", mode="before")
@@ -127,11 +145,3 @@ class ChatRequest(_Body):
             place = ".".join(map(str, first["loc"]))[:200]
             cause = "this server does not support it" if first["type"] == "extra_forbidden" else first["msg"][:300]
             raise Refusal(400, f"{f'`{place}`' if place else 'the body'}: {cause}.", param=place or None) from None
-
-    def reply_schema(self) -> dict[str, Any] | None:
-        wanted = self.response_format
-        if (wanted.type == "json_schema") != (wanted.json_schema is not None):
-            raise InputError("`response_format` needs both the type `json_schema` and a `json_schema`, or neither.")
-        if wanted.json_schema:
-            return wanted.json_schema.content
-        return {"type": "object"} if wanted.type == "json_object" else None

@@ -11,12 +11,12 @@ from typing import Any
 
 import uvicorn
 
-from ..inference.run import trained_options
-from ..loading.load import base_of, load_config, load_model, load_processor
+from ..loading.load import base_of, load_base_processor, load_config, load_model
 from ..processors.core.limits import is_set, limits
+from ..processors.core.processor import MultimodalProcessor
 from ..utils.errors import InputError, printable
 from .api import create_api
-from .engine import Engine, Served
+from .engine import Engine
 from .guard import Guard, is_loopback
 from .page import mount_page
 from .settings import BASE, ServerSettings
@@ -26,7 +26,14 @@ LIMITS = {"pixels": 50_000_000, "decoded_bytes": 2**30, "audio_seconds": 1800, "
 MOST_PROMPT_TOKENS = 32_768
 
 
-def serve(model: str, dtype: str, quantize: str | None, compile: bool, settings: ServerSettings) -> None:
+def serve(
+    model: str,
+    processor: MultimodalProcessor,
+    dtype: str,
+    quantize: str | None,
+    compile: bool,
+    settings: ServerSettings,
+) -> None:
     config = load_config(model).get_text_config()
     context = min(getattr(config, "max_position_embeddings", MOST_PROMPT_TOKENS), MOST_PROMPT_TOKENS)
     for name, value in (LIMITS | {"prompt_tokens": context}).items():
@@ -34,7 +41,7 @@ def serve(model: str, dtype: str, quantize: str | None, compile: bool, settings:
             setattr(limits, name, value)
     with _bind(settings) as listener, TemporaryDirectory(prefix="polyvlm-") as folder:
         os.environ["GRADIO_TEMP_DIR"] = folder
-        engine = load_engine(model, dtype, quantize, compile, settings)
+        engine = load_engine(model, processor, dtype, quantize, compile, settings)
         try:
             with suppress(KeyboardInterrupt):
                 create_server(engine, Path(folder), lambda: _announce(listener, settings)).run([listener])
@@ -43,14 +50,19 @@ def serve(model: str, dtype: str, quantize: str | None, compile: bool, settings:
             engine.join()
 
 
-def load_engine(model: str, dtype: str, quantize: str | None, compile: bool, settings: ServerSettings) -> Engine:
-    """As in `polyvlm eval`, an adapter and its base each have their own processor."""
-    served = {}
-    for name, source in ((settings.name, model), (BASE, base_of(model))):
-        if source:
-            served[name] = Served(load_processor(source), trained_options(source) | settings.processor_kwargs)
-            served[name].processor.sort_arguments(**served[name].options)
-    return Engine(load_model(model, dtype, quantize, compile=compile), served, settings)
+def load_engine(
+    model: str,
+    processor: MultimodalProcessor,
+    dtype: str,
+    quantize: str | None,
+    compile: bool,
+    settings: ServerSettings,
+) -> Engine:
+    """As in `polyvlm eval`, an adapter's base gets the adapter's task."""
+    processors = {settings.name: processor}
+    if base := base_of(model):
+        processors[BASE] = load_base_processor(base, model, processor)
+    return Engine(load_model(model, dtype, quantize, compile=compile), processors, settings)
 
 
 def create_server(engine: Engine, folder: Path, on_start: Callable[[], None]) -> uvicorn.Server:

@@ -1,8 +1,7 @@
 """What the operator of a server decides, and the error that refuses a request."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..utils.defaults import BATCH_SIZE
 
@@ -21,7 +20,6 @@ class ServerSettings:
     max_tokens: int = 4096
     max_queue: int = 32
     batch_size: int = BATCH_SIZE
-    processor_kwargs: dict[str, Any] = field(default_factory=dict)
 
     @property
     def max_request_bytes(self) -> int:

@@ -23,6 +23,7 @@ def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which then takes the place of `path` at once."""
     draft = path.with_name(f".{path.name}.draft")
     with writing(path, RESUMES):
+        draft.unlink(missing_ok=True)  # If it is a link, writing would change the file that it leads to.
         yield draft
         flush(draft)
         draft.replace(path)

@@ -36,6 +36,16 @@ def read_json(checkpoint: str | PathLike[str], name: str, options: Mapping[str, 
         return json.load(file)
 
 
+def read_optional_json(checkpoint: str | PathLike[str], name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """As `read_json`, for a file that few repositories have. A cache that does not know of it suffices offline."""
+    try:
+        return read_json(checkpoint, name, options)
+    except ConnectionError:
+        if name in listed_files(str(checkpoint), options.get("cache_dir"), options.get("revision")):
+            raise
+        return {}
+
+
 def _require_absent(repo: str, name: str, options: dict[str, Any]) -> None:
     path, where = (
         posixpath.join(options.get("subfolder", ""), name),

@@ -53,6 +53,15 @@ def say(text: str, file: IO[str] | None = None) -> None:
         print(printable(text), file=file or sys.stdout, flush=True)
 
 
+def with_progress(entries: Iterable[Entry], description: str, total: int) -> Iterator[Entry]:
+    """`entries`, with a progress bar at a terminal, and elsewhere with a line after each tenth."""
+    console = Console(stderr=True)
+    for count, entry in enumerate(with_bar(entries, description, total), 1):
+        if not console.is_terminal and count * 10 // total > (count - 1) * 10 // total:
+            say(f"{description}: {count:,}/{total:,}", console.file)
+        yield entry
+
+
 def with_bar(entries: Iterable[Entry], description: str, total: int) -> Iterable[Entry]:
     """`entries`, with a progress bar if this is the main process and it is at a terminal."""
     console = Console(stderr=True)

@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from ...utils.checkpoint_files import read_json, without_nones
+from ...utils.checkpoint_files import read_optional_json, without_nones
 from ...utils.errors import InputError, printable
 from .messages import Media, Message, media_of, texts_of
 from .options import merge_options
@@ -57,7 +57,7 @@ class Task:
     def from_pretrained(cls, checkpoint: str | PathLike[str], options: Mapping[str, Any] | None = None) -> Self:
         """The task that is saved with `checkpoint`, or an empty one. `options` say where its files are."""
         try:
-            content = read_json(checkpoint, TASK_FILE, options or {})
+            content = read_optional_json(checkpoint, TASK_FILE, options or {})
             if unknown := content.keys() - {entry.name for entry in fields(cls)}:
                 raise InputError(f"this version does not know its key `{min(unknown)}`")
             return cls(**without_nones(content))

@@ -8,7 +8,7 @@ import pytest
 
 import polyvlm
 from polyvlm.cli.main import main
-from polyvlm.inference.generation import Generation
+from polyvlm.inference.batch import Batch
 from polyvlm.utils.atomic_files import locked
 
 from ..helpers import pil_image, read_lines
@@ -29,8 +29,8 @@ def run(minicpm):
 @pytest.fixture
 def asked(monkeypatch):
     """Every prompt that reaches the model."""
-    prompts, run = [], Generation.run
-    monkeypatch.setattr(Generation, "run", lambda self, batch: prompts.extend(batch) or run(self, batch))
+    prompts, init = [], Batch.__init__
+    monkeypatch.setattr(Batch, "__init__", lambda self, requests: prompts.extend(requests) or init(self, requests))
     return prompts
 
 
@@ -73,7 +73,9 @@ def test_what_another_command_wrote_is_not_lost(run, table, minicpm, capsys):
     for before in (b"notes", b'{"index": 0, "prediction": "mine"}\n'):
         OUT.write_bytes(before)
         assert_refused("did not write its line 1", run())
-    assert run("--overwrite") == 0
+        assert_refused("did not write its line 1", run("--overwrite"))
+    OUT.unlink()
+    assert run() == 0
     before = OUT.read_bytes()
     with locked(Path(f".{OUT}.lock"), OUT):
         assert_refused("another run", run("--overwrite"))

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 import openai
 import uvicorn
 
+from polyvlm.loading.load import load_processor
 from polyvlm.serving.api import create_api
 from polyvlm.serving.guard import Guard
 from polyvlm.serving.run import load_engine
@@ -25,7 +26,9 @@ from ..helpers import pil_image
 @contextmanager
 def serving(folder, compile=False, **settings):
     """A client for the API in a thread of this process, with the server's `engine` and `url` on it."""
-    engine = load_engine(str(folder), "float32", None, compile, ServerSettings("tiny", **settings))
+    engine = load_engine(
+        str(folder), load_processor(str(folder)), "float32", None, compile, ServerSettings("tiny", **settings)
+    )
     server = uvicorn.Server(uvicorn.Config(Guard(create_api(engine), engine.settings), log_level="warning", ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         client = client_of(f"http://127.0.0.1:{listener.getsockname()[1]}", settings.get("api_key"))

@@ -1,0 +1,26 @@
+"""The task that a command asks with: the model's own or that of `--task`, overridden by the other flags."""
+
+from pathlib import Path
+
+from ..inference.prompts import override_task
+from ..loading.load import load_processor
+from ..processors.core.processor import MultimodalProcessor
+from ..utils.checkpoint_files import without_nones
+from . import options
+
+
+def task_processor(
+    model: str,
+    task: str | None,
+    system: str | None,
+    processor_kwargs: str,
+    thinking: bool | None,
+    schema: Path | None,
+    choices: str | None,
+    prompt: str | None = None,
+) -> MultimodalProcessor:
+    """The processor of `model`. The other arguments are the values of the flags with their names."""
+    kwargs = options.parse_processor_kwargs(processor_kwargs) | without_nones({"enable_thinking": thinking})
+    constraint = options.parse_constraint(schema, choices)
+    processor = load_processor(model, task)
+    return override_task(processor, prompt=prompt, system=system, processor_kwargs=kwargs, **constraint)

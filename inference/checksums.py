@@ -1,0 +1,73 @@
+"""The checksums with which a file of predictions shows that a line still answers its example."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ..data.checks import media_checksum
+from ..data.layouts import Example, options_of, question_of
+from ..loading.identity import config_checksum, config_time, weights_identity
+from ..processors.core.messages import media_of, parse_messages
+from ..processors.core.options import AUDIO_FLAGS
+from ..processors.core.processor import MultimodalProcessor
+from .constraints import grammar_of
+
+
+@dataclass
+class Checksums:
+    """Everything besides the example that decides a reply."""
+
+    model: str
+    processor: MultimodalProcessor
+    dtype: str
+    quantize: str | None
+    compile: bool
+    generate_kwargs: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        self.config, self._weights = config_checksum(self.model), weights_identity(self.model)
+
+    def of(self, example: Example) -> dict[str, str]:
+        """The keys of a line. They leave the reference out, so that it can be corrected without predicting again."""
+        return {"checksum": self._checksum(example, self.processor.task.processor_kwargs), "config": self.config}
+
+    def matches(self, line: dict[str, Any], example: Example, written: int) -> bool:
+        """Whether `line`, in a file that was last changed at the time `written`, is what this run would write."""
+        if "config" in line:
+            return self.of(example).items() <= line.items()
+        # Earlier releases hashed no config, and left a video's audio out without recording that.
+        options = self.processor.task.processor_kwargs
+        unrecorded = {name: value for name, value in options.items() if (name, value) != (AUDIO_FLAGS[0], False)}
+        is_same = line["checksum"] in (self._checksum(example, options), self._checksum(example, unrecorded))
+        return is_same and self._config_time <= written and not self._hears_by_default(example)
+
+    @cached_property
+    def _config_time(self) -> int:
+        return config_time(self.model)
+
+    @cached_property
+    def _grammar(self) -> str | None:
+        return grammar_of(self.processor.task.schema, self.processor.task.choices)
+
+    def _checksum(self, example: Example, options: dict[str, Any]) -> str:
+        task, question = self.processor.task, question_of(example)
+        settings = [self._weights, self.dtype, self.quantize, self._grammar, options, self.generate_kwargs]
+        if self.compile and self.quantize:  # Its head is in 8 bits. Otherwise compiling changes only the rounding.
+            settings.append("compile")
+        asked: list[object] = [question, example.get("tools"), example.get("chat_template_kwargs")]
+        if task.complete(parsed := parse_messages(question)) != parsed:
+            asked += [task.system, task.prompt, task.prompt_prefix]
+        text = json.dumps([settings, asked, media_checksum(example)], sort_keys=True, default=_stand_in)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def _hears_by_default(self, example: Example) -> bool:
+        options = options_of(example, self.processor.task.processor_kwargs)
+        videos = [media for media in media_of(parse_messages(question_of(example))) if media.modality == "video"]
+        is_open = any({*options, *video.options}.isdisjoint(AUDIO_FLAGS) for video in videos)
+        return is_open and "audio" in self.processor.markers
+
+
+def _stand_in(value: object) -> str:
+    return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else str(value)
