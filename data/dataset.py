@@ -98,6 +98,7 @@ class Examples(Sequence[Example]):
         self._prompt, self._purpose, self._given = prompt, purpose, given
         self.name = ", ".join(os.fspath(one) if isinstance(one, str | os.PathLike) else "the dataset" for one in named)
         self.file = _identity(named, self._sources)
+        self.files = [Path(source.name) for source in self._sources if os.path.isfile(source.name)]
         for source in self._sources:
             source.folder = (source.folder if media_root is None else Path(media_root).expanduser()).resolve()
             if not source.folder.is_dir():
