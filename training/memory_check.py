@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import psutil
 import torch
 
-from ..inference.predict import is_out_of_memory
+from ..inference.runner import is_out_of_memory
 from ..utils.defaults import Precision, Quantization
 from ..utils.distributed import processes, say
 from ..utils.errors import InputError

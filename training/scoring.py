@@ -37,9 +37,11 @@ class Scorer:
     def __call__(self, model: MultimodalForCausalLM) -> dict[str, float]:
         """The scores under the names that `Trainer` logs. All processes call this."""
         kwargs = {"max_new_tokens": self.max_new_tokens}
-        predictor = Predictor(model, self.processor, BATCH_SIZE, None, self.held_out.options, kwargs)
-        predictions = [one for _, one in predict_together(predictor, self.held_out.examples, self.held_out.indices)]
-        if error := next((one.error for one in predictions if one.error), None):
+        predictor = Predictor(model, self.processor, BATCH_SIZE, kwargs)
+        predictions = [
+            answer for _, answer in predict_together(predictor, self.held_out.examples, self.held_out.indices)
+        ]
+        if error := next((answer.error for answer in predictions if answer.error), None):
             raise InputError(f"--metric needs a reply to each held-out example, but {error}")
         return {f"eval_{name}": value for name, value in evaluate(predictions, self.references, self.metrics).items()}
 
