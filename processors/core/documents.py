@@ -20,7 +20,7 @@ def expand_documents(messages: Sequence[Message]) -> list[Message]:
             media.loaded = media.loaded or _read_pages(media)
             size += sum(3 * page.loaded.width * page.loaded.height for page in media.loaded)
             enforce("decoded_bytes", size, "the prompt's pages take at least", "Choose fewer with `pages`")
-        elif isinstance(media.source, Image.Image) and media.source.tell() == 0:  # `Image.open` gave it.
+        elif isinstance(media.source, Image.Image):
             with located(f"image {describe(media.source)}"):
                 refuse_several_pages(media.source)
     return [

@@ -85,8 +85,8 @@ def open_image(file: SourceFile) -> Image.Image | None:
 
 def page_frames(image: Image.Image) -> list[int]:
     """The frames of `image` that are pages. Only a TIFF has several; its thumbnails and masks are left out."""
-    if not isinstance(image, TiffImageFile) or not image.is_animated:
-        return [image.tell()]
+    if not isinstance(image, TiffImageFile) or not getattr(image, "is_animated", False):  # A copy lacks that.
+        return [0]
     pages, start = [], image.tell()
     with pillow_errors():
         for frame in itertools.count():
@@ -102,7 +102,8 @@ def page_frames(image: Image.Image) -> list[int]:
 
 
 def refuse_several_pages(image: Image.Image) -> None:
-    if (count := len(page_frames(image))) > 1:
+    """Refuse a TIFF of several pages, unless the caller has moved to a later one."""
+    if (count := len(page_frames(image))) > 1 and image.tell() == 0:
         raise InputError(
             f"it is a TIFF of {count} pages, and an image would show only one. Pass the file as a document: "
             "{'type': 'document', 'path': ...}."

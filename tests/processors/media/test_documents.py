@@ -1,6 +1,7 @@
 """A PDF or a TIFF is one image for each page, and no other kind of file passes for a video."""
 
 import base64
+import copy
 import io
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -176,6 +177,9 @@ def test_a_document_is_not_read_as_other_media(load, kind):
 def test_an_opened_tiff_in_a_message_loses_no_page(onevision):
     with pytest.raises(InputError, match="TIFF of 3 pages"):
         onevision.inputs([user({"type": "image", "image": Image.open(io.BytesIO(scan("TIFF")))})])
+    for kind in ("TIFF", "PNG"):  # Trainers copy and pickle their examples.
+        copied = copy.deepcopy(Image.open(io.BytesIO(scan(kind))))
+        assert onevision.inputs([user({"type": "image", "image": copied})])["batch_num_images"].tolist() == [1]
 
 
 def test_every_way_to_attach_a_document_gives_its_pages(tiny, tmp_path):
