@@ -20,7 +20,7 @@ from ..processors.intern_s1.processor import InternS1Processor, InternS1VideoPro
 from ..processors.intern_s1.tokenizer import InternS1Tokenizer
 from ..processors.llava_onevision.processor import LlavaOnevisionProcessor
 from ..processors.minicpm_v.processor import MiniCPMOProcessor, MiniCPMVProcessor
-from ..processors.minicpm_v.slicing import MiniCPMVImageProcessor
+from ..processors.minicpm_v.slicing import MiniCPMVImageProcessor, MiniCPMVVideoProcessor
 from ..processors.minicpm_v.tokenizer import LlamaTokenizerWrapper, MiniCPMOTokenizer, MiniCPMVTokenizer
 from ..processors.qwen2_5_omni.processor import Qwen2_5OmniProcessor
 from ..processors.smolvlm.processor import Idefics3Processor
@@ -43,7 +43,7 @@ class Family(NamedTuple):
 
 _MINICPM: dict[str, Any] = {
     "image_processor": MiniCPMVImageProcessor,
-    "video_processor": MiniCPMVImageProcessor,
+    "video_processor": MiniCPMVVideoProcessor,
     "auto_model_has_head": True,
 }
 

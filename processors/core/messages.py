@@ -1,5 +1,6 @@
 """Checking chat messages and bringing them into one form, in which content is a list of texts and `Media`."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,7 @@ from typing import Any, NotRequired, TypedDict
 from ...configs.base import MEDIA_KEYS, TOKEN_TYPES
 from ...utils.checkpoint_files import without_nones
 from ...utils.errors import InputError, located
+from ..media.video import Video
 from .sequences import Item
 
 
@@ -71,17 +73,19 @@ class Media:
 
 
 def is_batch(conversation: object) -> bool:
-    return isinstance(conversation, list | tuple) and any(isinstance(first, list | tuple) for first in conversation[:1])
+    first = conversation[0] if isinstance(conversation, list | tuple) and conversation else None
+    return isinstance(getattr(first, "messages", first), list | tuple)
 
 
 def parse_messages(messages: object, root: Path = Path()) -> list[Message]:
     """Copies of `messages` whose content is a list of strings and `Media`."""
+    messages = getattr(messages, "messages", messages)  # As in a pipeline's `Chat`.
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError("a conversation must be a list of at least one message, each with `role` and `content`.")
     parsed = []
     for index, message in enumerate(messages):
         with located(f"message {index}"):
-            parsed.append(_parse_message(message))
+            parsed.append(_parse_message(_as_mapping(message)))
     return parsed
 
 
@@ -138,6 +142,15 @@ def check_text(text: str) -> str:
     return text
 
 
+def _as_mapping(value: Any) -> Any:
+    """A pydantic model or a dataclass as a dict, as transformers takes them for messages. Any other value stays."""
+    if callable(getattr(value, "model_dump", None)):
+        return value.model_dump()
+    if dataclasses.is_dataclass(value) and not isinstance(value, Media | Video):
+        return {entry.name: _as_mapping(getattr(value, entry.name)) for entry in dataclasses.fields(value)}
+    return value
+
+
 def _parse_message(message: object) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
         raise InputError("it has no `role`. Write it as {'role': 'user', 'content': ...}.")
@@ -152,6 +165,9 @@ def _parse_message(message: object) -> Message:
         content = [content]
     if not isinstance(content, list | tuple):
         raise InputError(f"its `content` is a {type(content).__name__}. Give a string or a list of parts.")
+    if "tool_calls" in fields:
+        fields["tool_calls"] = [_as_mapping(call) for call in fields["tool_calls"]]
+    content = [_as_mapping(part) for part in content]
     parts = [_parse_part(part) for part in content]
     for key in reversed([key for key in LISTED_KEYS if key in fields]):
         _add_listed(parts, key, fields.pop(key))

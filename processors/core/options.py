@@ -1,6 +1,6 @@
 """The options of a processor call: which exist, and how the text options shape a batch."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -8,12 +8,16 @@ from transformers import BatchFeature, PreTrainedTokenizerBase
 
 from ...utils.checkpoint_files import without_nones
 from ...utils.errors import InputError, require_integer
+from .messages import Media
 from .sequences import TokenSequence, pad_sequences
 
 VIDEO_OPTIONS = ("num_frames", "fps", "do_sample_frames")
 AUDIO_FLAGS = ("use_audio_in_video", "load_audio_from_video")  # Qwen's name, and transformers'.
 THINKING_OPTIONS = ("enable_thinking", "thinking_mode", "thinking")
-OPTION_GROUPS = ("common_kwargs", "text_kwargs", "images_kwargs", "videos_kwargs", "audio_kwargs")
+PIXEL_OPTIONS = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
+MEDIA_GROUPS = {"image": "images_kwargs", "video": "videos_kwargs"}
+# Images and videos both take these, so one that is given in a group stays in it.
+_SHARED_OPTIONS = (*PIXEL_OPTIONS, "min_pixels", "max_pixels", "max_slice_nums", "use_image_id")
 
 
 @dataclass
@@ -78,8 +82,8 @@ class TextOptions:
 TEXT_OPTIONS = tuple(field.name for field in fields(TextOptions))
 
 
-def check_names(options: Mapping[str, Any], known: Collection[str]) -> None:
-    if unknown := sorted(options.keys() - set(known), key=str):
+def check_names(names: Iterable[str], known: Collection[str]) -> None:
+    if unknown := sorted(set(names) - set(known), key=str):
         raise InputError(f"the option `{unknown[0]}` is unknown here. The options are: {', '.join(known) or 'none'}.")
 
 
@@ -88,22 +92,52 @@ def merge_options(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
     defaults, overrides = flatten_options(defaults), flatten_options(overrides)
     alternatives = (VIDEO_OPTIONS, AUDIO_FLAGS, THINKING_OPTIONS)
     replaced = {name for names in alternatives if overrides.keys() & set(names) for name in names}
-    return {name: value for name, value in defaults.items() if name not in replaced} | overrides
+    merged = {name: value for name, value in defaults.items() if name not in replaced} | overrides
+    if merged.keys().isdisjoint(MEDIA_GROUPS.values()):
+        return merged
+    groups = {
+        group: _shared_options(defaults, group) | _shared_options(overrides, group) for group in MEDIA_GROUPS.values()
+    }
+    return {name: value for name, value in merged.items() if name not in _SHARED_OPTIONS} | groups
+
+
+def _shared_options(options: Mapping[str, Any], group: str) -> dict[str, Any]:
+    return {name: options[name] for name in _SHARED_OPTIONS if name in options} | options.get(group, {})
+
+
+def options_for(media: Media, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options for one item: those of the call, then those of its modality's group, then those of its part."""
+    ungrouped = {name: value for name, value in options.items() if name not in MEDIA_GROUPS.values()}
+    return merge_options(ungrouped | options.get(MEDIA_GROUPS.get(media.modality, ""), {}), media.options)
+
+
+def pixel_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `options` that go to the image or video processor as they are."""
+    if not options.get("do_rescale", True):
+        raise InputError("`do_rescale` is False, but pixels from 0 to 1 are recognised without it. Leave it out.")
+    return {name: options[name] for name in PIXEL_OPTIONS if name in options}
 
 
 def flatten_options(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The options that are set in `kwargs`, which may be nested in groups as in transformers."""
     options = without_nones(kwargs)
-    for group in ("processor_kwargs", *OPTION_GROUPS):
+    for group in ("processor_kwargs", "text_kwargs", "audio_kwargs", *MEDIA_GROUPS.values(), "common_kwargs"):
         if not isinstance(nested := options.pop(group, {}), Mapping):
             raise InputError(f"`{group}` is a {type(nested).__name__}. Pass a dict of options.")
-        options |= without_nones(nested)
+        for name, value in without_nones(nested).items():
+            is_shared = group in MEDIA_GROUPS.values() and name in _SHARED_OPTIONS
+            if name in options and group != "common_kwargs" and (is_shared or repr(options[name]) != repr(value)):
+                raise InputError(f"`{name}` is given twice, in `{group}` and outside it. Keep one.")
+            (options.setdefault(group, {}) if is_shared else options).setdefault(name, value)
     return options
 
 
 def split_options(kwargs: Mapping[str, Any], media_names: Collection[str]) -> tuple[TextOptions, dict[str, Any]]:
     """The text options and the media options among `kwargs`."""
     options = flatten_options(kwargs)
-    check_names(options, (*TEXT_OPTIONS, *media_names))
+    pixel_options(options)  # This refuses a wrong one also in a call without pixels.
+    for group in options.keys() & MEDIA_GROUPS.values():
+        check_names(options[group], media_names)
+    check_names(options.keys() - MEDIA_GROUPS.values(), (*TEXT_OPTIONS, *media_names))
     text = TextOptions(**{name: options.pop(name) for name in TEXT_OPTIONS if name in options})
     return text, options

@@ -42,6 +42,13 @@ def locate(prompt: str, media: Sequence[Media], markers: Mapping[str, str]) -> l
     return parts
 
 
+def flatten_media(modality: str, sources: object) -> list[object]:
+    """The items in `sources`, which is one item, a flat list or one list per prompt."""
+    if not (items := [item for entry in _as_list(modality, sources) for item in _as_list(modality, entry)]):
+        raise InputError(f"there is no {modality}. Pass at least one.")
+    return items
+
+
 def _per_prompt(modality: str, sources: object, wanted: list[int]) -> list[list[Any]]:
     entries = _as_list(modality, sources)
     if not entries:

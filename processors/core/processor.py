@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self
 
 from transformers import BatchFeature, ProcessorMixin
 
-from ...configs.base import MultimodalConfig
+from ...configs.base import MultimodalConfig, count_name
 from ...utils.checkpoint_files import read_json, without_nones
 from ...utils.errors import InputError, located
 from ..media.image import load_image
@@ -22,11 +22,20 @@ from .budget import Budget
 from .documents import expand_documents
 from .marks import protect
 from .messages import Media, Message, check_text, is_batch, media_of, parse_messages, refuse_lost_media, texts_of
-from .options import TEXT_OPTIONS, VIDEO_OPTIONS, TextOptions, check_names, merge_options, split_options
+from .options import (
+    MEDIA_GROUPS,
+    PIXEL_OPTIONS,
+    TEXT_OPTIONS,
+    TextOptions,
+    check_names,
+    merge_options,
+    options_for,
+    split_options,
+)
 from .pairing import distribute, locate
 from .sequences import Item, Span, TokenSequence
 from .task import Task
-from .template import Template, choose_template
+from .template import Template, as_typed_parts, choose_template
 from .text import TextEncoder
 from .vocabulary import REMEDY, check_vocabulary
 
@@ -42,7 +51,9 @@ class MultimodalProcessor(ProcessorMixin):
 
     config_class: ClassVar[type[MultimodalConfig]]
     # Per modality, the options that a call or a single message part may set.
-    media_options: ClassVar[dict[str, tuple[str, ...]]] = {"image": (), "video": VIDEO_OPTIONS}
+    media_options: ClassVar[dict[str, tuple[str, ...]]]
+    # Per modality, the names of an item's tensors.
+    media_input_names: ClassVar[dict[str, tuple[str, ...]]]
 
     @property
     def markers(self) -> dict[str, str]:
@@ -63,6 +74,8 @@ class MultimodalProcessor(ProcessorMixin):
     reserved_tokens: ClassVar[str] = "(?!)"
     # The options that ask for more of a frame's detail than the defaults use. With one, no frame is scaled down early.
     detail_options: ClassVar[tuple[str, ...]] = ()
+    # The options that `from_pretrained` leaves to the image processor or its like. The others become the task's.
+    preprocessor_options: ClassVar[tuple[str, ...]] = PIXEL_OPTIONS
 
     @property
     def placeholders(self) -> Collection[str]:
@@ -73,7 +86,7 @@ class MultimodalProcessor(ProcessorMixin):
         """One prompt's texts and prepared media, in order. This is for a family whose items bear on each other."""
 
         def prepared(media: Media) -> Item:
-            merged = merge_options(options, media.options)
+            merged = options_for(media, options)
             return media.remembered(merged, partial(self.prepare, media, merged))
 
         return [part if isinstance(part, str) else prepared(part) for part in parts]
@@ -105,7 +118,7 @@ class MultimodalProcessor(ProcessorMixin):
 
     def template_content(self, parts: list[str | Media]) -> Any:
         """A message's content in the form that the chat template takes."""
-        return [{"type": "text", "text": part} if isinstance(part, str) else {"type": part.modality} for part in parts]
+        return as_typed_parts(parts)
 
     def template_defaults(self) -> dict[str, Any]:
         return {}
@@ -152,10 +165,19 @@ class MultimodalProcessor(ProcessorMixin):
         """`Seq2SeqTrainer` pads its predictions with this."""
         return self.tokenizer.pad_token_id
 
+    @property
+    def model_input_names(self) -> list[str]:
+        media = (
+            name for modality in self.markers for name in (*self.media_input_names[modality], count_name(modality))
+        )
+        return ["input_ids", "attention_mask", "mm_token_type_ids", *media]
+
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | PathLike[str], *args: Any, **kwargs: Any) -> Any:
         # `generate` continues from the last column. As a keyword, the side would also reach the audio's preprocessor.
         side = kwargs.pop("padding_side", "left" if kwargs.get("tokenizer") is None else None)
+        names = [name for name in cls.option_names() if name in kwargs and name not in cls.preprocessor_options]
+        options = {name: kwargs.pop(name) for name in names}
         processor = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
         if side is not None:
             processor.tokenizer.padding_side = processor.tokenizer.init_kwargs["padding_side"] = side
@@ -166,7 +188,7 @@ class MultimodalProcessor(ProcessorMixin):
                 raise InputError(f"the tokenizer names no placeholder token ({error}). {REMEDY}") from error
             check_vocabulary(processor.tokenizer, tokens, cls.read_config(pretrained_model_name_or_path, kwargs))
         processor.task = Task.from_pretrained(pretrained_model_name_or_path, kwargs)
-        return processor
+        return processor.with_task(processor.task.override(processor_kwargs=options)) if options else processor
 
     def to_json_file(self, json_file_path: str | PathLike[str]) -> None:
         """`save_pretrained` calls this before it uploads, so the task goes along."""
@@ -197,8 +219,7 @@ class MultimodalProcessor(ProcessorMixin):
         prompts = [text] if isinstance(text, str) else text
         if not isinstance(prompts, list | tuple) or not prompts or not all(isinstance(p, str) for p in prompts):
             raise InputError("`text` must be a prompt or a list of prompts. For messages, use `apply_chat_template`.")
-        names = (*TEXT_OPTIONS, *self.option_names())
-        defaults = {name: value for name, value in self.task.processor_kwargs.items() if name in names}
+        defaults = self._tokenizer_defaults() | self._without_template_variables(self.task.processor_kwargs)
         text_options, options = split_options(merge_options(defaults, kwargs), self.option_names())
         media = self.distribute_media(prompts, {"image": images, "video": videos, "audio": audio}, options)
         sequences, encoder = [], self.text_encoder()
@@ -230,6 +251,7 @@ class MultimodalProcessor(ProcessorMixin):
         """
         if sanitize_control_tokens and not tokenize:
             raise InputError("`sanitize_control_tokens` acts on token ids. Pass `tokenize=True` with it.")
+        kwargs = merge_options(self._tokenizer_defaults(), kwargs)
         template, text_options, options = self.sort_arguments(chat_template=chat_template, **kwargs)
         sanitize, with_replies = sanitize_control_tokens is not False, return_assistant_tokens_mask
         conversations = conversation if is_batch(conversation) else [conversation]
@@ -279,8 +301,18 @@ class MultimodalProcessor(ProcessorMixin):
             self.tokenizer, self.control_markers(), media, self.reserved_tokens, template, self.reply_prefix
         )
 
-    def option_names(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(name for names in self.media_options.values() for name in names))
+    @classmethod
+    def option_names(cls) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for names in cls.media_options.values() for name in names))
+
+    def _tokenizer_defaults(self) -> dict[str, Any]:
+        """The padding and truncation that the tokenizer was loaded with, unless the task sets them."""
+        names = {"padding", "pad_to_multiple_of", "truncation", "max_length"} - self.task.processor_kwargs.keys()
+        return {name: value for name, value in self.tokenizer.init_kwargs.items() if name in names}
+
+    def _without_template_variables(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        names = (*TEXT_OPTIONS, *MEDIA_GROUPS.values(), *self.option_names())
+        return {name: value for name, value in kwargs.items() if name in names}
 
     def takes(self, name: str) -> bool:
         """Whether `name` is an option of this processor or a variable of its chat template."""
@@ -288,14 +320,16 @@ class MultimodalProcessor(ProcessorMixin):
 
     def sort_arguments(self, **kwargs: Any) -> tuple[Template, TextOptions, dict[str, Any]]:
         """The template with its variables, the text options and the media options. The task gives their defaults."""
-        variables = merge_options(self.task.processor_kwargs, kwargs)
-        options = {name: variables.pop(name) for name in (*TEXT_OPTIONS, *self.option_names()) if name in variables}
+        kwargs = merge_options(self.task.processor_kwargs, kwargs)
+        options = self._without_template_variables(kwargs)
+        variables = {name: value for name, value in kwargs.items() if name not in options}
         stored = self.chat_template or self.tokenizer.chat_template
         source = choose_template(stored, variables.pop("chat_template", None))
-        defaults = self.tokenizer.special_tokens_map | self.template_defaults()
+        # An export's template adds the task itself for other programs, unless `task_applied` is defined.
+        defaults = self.tokenizer.special_tokens_map | self.template_defaults() | {"task_applied": True}
         template = Template(source, self.template_content, defaults, variables)
         template.check()
-        return template, *split_options(options, self.option_names())
+        return template.with_readable_content(self.markers), *split_options(options, self.option_names())
 
     def parse(self, conversation: object) -> list[Message]:
         messages = expand_documents(parse_messages(conversation))
@@ -329,7 +363,7 @@ class MultimodalProcessor(ProcessorMixin):
                     raise InputError(f"it has no source. Give it a `path`, a `url` or the `{item.modality}` itself.")
                 check_names(item.options, self.media_options[item.modality])
         for number, item in enumerate(media, 1):
-            merged = merge_options(options, item.options)
+            merged = options_for(item, options)
             with located(f"item {number} of {len(media)}") if len(media) > 1 else nullcontext():
                 if item.loaded is None:
                     item.loaded = self.load_media(item, merged)

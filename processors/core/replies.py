@@ -39,12 +39,17 @@ def learned_replies(messages: Sequence[Message]) -> list[int]:
 
 
 def mark_replies(
-    prompt: str, messages: Sequence[Message], render: Callable[[list[Message]], str], text: TextEncoder
+    prompt: str,
+    messages: Sequence[Message],
+    render: Callable[[list[Message]], str],
+    text: TextEncoder,
+    blocks: Sequence[range] | None = None,
 ) -> str:
     """`prompt` with marks around each reply that is learned, and the end token after it.
 
     Templates trim replies, drop reasoning and add tool calls, so a reply cannot be searched for. It is the stretch
-    that changes when the message is swapped for a probe. One rendering usually shows all of them.
+    that changes when the message is swapped for a probe. One rendering usually shows all of them. If the
+    template has `{% generation %}` blocks, those of the `blocks` that touch a reply say what is learned of it.
     """
 
     def find(indices: set[int]) -> list[range]:
@@ -60,11 +65,25 @@ def mark_replies(
         if not found or found[0].start < done:
             raise InputError(f"message {index}: the chat template does not show this reply. Give it `weight` 0.")
         start, end = found[0].start, found[-1].stop
-        if (gap := _SPACE.match(prompt, end)) and (closing := text.control.match(prompt, gap.end())):
-            end = closing.end()
+        if blocks is not None:
+            closed = _with_end_token(prompt, end, text)
+            touching = [block for block in blocks if start <= block.stop and done <= block.start <= closed]
+            if not touching:
+                continue
+            # LLaVA-OneVision's blocks begin with the line break that ends its generation prompt.
+            start = start if set(prompt[touching[0].start : start]) == {"\n"} else touching[0].start
+            end = closed if touching[-1].stop == end else touching[-1].stop
+        else:
+            end = _with_end_token(prompt, end, text)
         pieces += [prompt[done:start], REPLY_START, prompt[start:end], REPLY_END]
         done = end
     return "".join(pieces) + prompt[done:]
+
+
+def _with_end_token(prompt: str, end: int, text: TextEncoder) -> int:
+    """`end`, moved past the control token that follows it, if one does."""
+    closing = (gap := _SPACE.match(prompt, end)) and text.control.match(prompt, gap.end())
+    return closing.end() if closing else end
 
 
 def _between(prompt: str, around: Sequence[str], text: TextEncoder) -> list[range]:

@@ -1,22 +1,26 @@
 """A chat template with its variables, rendered as plain text or with marks."""
 
-import functools
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any
+from urllib.parse import quote
 
 from jinja2 import Environment, TemplateError, meta
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from ...utils.errors import InputError
+from ..media.download import hide_credentials
 from .marks import PROBE, REPLY_START, protect
 from .messages import Media, Message
 from .replies import is_learned, mark_replies
 from .text import TextEncoder
 
 _RENDER_ARGUMENTS = ("add_generation_prompt", "continue_final_message")
+_GENERATION_TAG = re.compile(r"\{%[-+\s]*(end)?generation[-+\s]*%\}")  # Only transformers' Jinja knows these tags.
 _USUAL_ROLES = ("system", "user", "assistant")
 _FEATURES = ("documents", "enable_thinking", "load_audio_from_video", "tools")  # Any model can do without these.
 
@@ -43,15 +47,33 @@ class Template:
     def reads(self, name: str) -> bool:
         return name in _RENDER_ARGUMENTS or name in _variables_of(self.source)
 
+    def with_readable_content(self, markers: Mapping[str, str]) -> "Template":
+        """This template with the form of content that `source` reads. A user's own may not take the family's."""
+        for content in (self.content, as_typed_parts, partial(as_text, markers=markers)):
+            plain = replace(self, content=content, variables={**self.variables, "continue_final_message": False})
+            with suppress(InputError):
+                if PROBE in plain.render([{"role": "user", "content": [PROBE]}]):
+                    return replace(self, content=content)
+        return self
+
     def render(self, messages: Sequence[Message]) -> str:
+        return self._render(messages)[0]
+
+    def _render(self, messages: Sequence[Message]) -> tuple[str, list[range]]:
+        """The prompt, and where the template's `{% generation %}` blocks are in it."""
         if "tool_calls" not in self.source and any(message.get("tool_calls") for message in messages):
             raise InputError("the chat template would drop `tool_calls`. Write the calls into the message's text.")
         conversation = [message | {"content": self.content(message["content"])} for message in messages]
-        variables = {**self.defaults, **self.variables}
+        variables = {**self.defaults, **self.variables, "return_assistant_tokens_mask": self._has_generation_blocks}
         try:
-            return render_jinja_template([conversation], chat_template=self.source, **variables)[0][0]
+            [prompt], blocks = render_jinja_template([conversation], chat_template=self.source, **variables)
         except (TemplateError, TypeError) as error:  # The second comes from a field of the wrong type.
             raise InputError(f"the chat template refuses these messages: {error}. Correct them.") from error
+        return prompt, [range(start, end) for sequence in blocks for start, end in sequence]
+
+    @property
+    def _has_generation_blocks(self) -> bool:
+        return _GENERATION_TAG.search(self.source) is not None
 
     def check_roles(self, messages: Sequence[Message]) -> None:
         """Refuse messages that the template leaves out, as some do with an unknown role or a second system prompt."""
@@ -77,9 +99,11 @@ class Template:
         anywhere, in_reply = (text.control, text.control_in_reply) if sanitize else (None, None)
         safe = [protect(message, in_reply if message["role"] == "assistant" else anywhere) for message in messages]
         template = replace(self, variables=protect(self.variables, anywhere))
-        prompt = template.render(safe)
+        prompt, blocks = template._render(safe)
         template.check_roles(safe)
-        return mark_replies(prompt, safe, template.render, text) if with_replies else prompt
+        if not with_replies:
+            return prompt
+        return mark_replies(prompt, safe, template.render, text, blocks if self._has_generation_blocks else None)
 
     def open_as_in_inference(self, prompt: str, messages: list[Message], text: TextEncoder) -> str:
         """The marked `prompt` of `messages`, with the generation prompt in front of its last reply where that fits.
@@ -103,10 +127,24 @@ class Template:
         return generation_prompt + REPLY_START + reply
 
 
-@functools.lru_cache
+def as_typed_parts(parts: list[str | Media]) -> list[dict[str, str]]:
+    return [{"type": "text", "text": part} if isinstance(part, str) else _media_part(part) for part in parts]
+
+
+def _media_part(media: Media) -> dict[str, str]:
+    """A template may show a URL. Escaped, it cannot hold a control token."""
+    is_url = isinstance(media.source, str) and media.source.startswith(("http://", "https://"))
+    return {"type": media.modality} | ({"url": quote(hide_credentials(media.source), ":/%?")} if is_url else {})
+
+
+def as_text(parts: list[str | Media], markers: Mapping[str, str]) -> str:
+    return "\n".join(part if isinstance(part, str) else markers[part.modality] for part in parts)
+
+
+@lru_cache
 def _variables_of(source: str) -> frozenset[str]:
     """The names that a template takes from its caller."""
-    plain = re.sub(r"\{%[-+\s]*(end)?generation[-+\s]*%\}", "", source)  # Only transformers' Jinja knows these tags.
+    plain = _GENERATION_TAG.sub("", source)
     try:
         return frozenset(
             meta.find_undeclared_variables(Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain))

@@ -27,6 +27,7 @@ class DeepseekV4VisionProcessor(MultimodalProcessor):
 
     config_class = DeepseekV4VisionConfig
     media_options = {"image": ()}
+    media_input_names = {"image": ("pixel_values", "image_grid_hw", "image_lead_pads")}
     reserved_tokens = r"<\uff5c(action|query|authority|domain|title|read_url|latest_reminder|(rl_)?image\w*)\uff5c>"
 
     def __init__(

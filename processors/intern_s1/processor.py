@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from transformers import BaseImageProcessor, InternVLVideoProcessor, PreTrainedTokenizerBase
@@ -11,7 +10,7 @@ from ...configs.intern_s1 import InternS1Config
 from ...utils.errors import InputError, require_integer
 from ..core.marks import SPAN
 from ..core.messages import Media
-from ..core.options import VIDEO_OPTIONS
+from ..core.options import PIXEL_OPTIONS, VIDEO_OPTIONS, pixel_options
 from ..core.processor import MultimodalProcessor
 from ..core.sequences import Item, Span
 from ..media.sampling import Timeline
@@ -24,7 +23,12 @@ class InternS1Processor(MultimodalProcessor):
     """Cuts an image into tiles with a thumbnail last, and numbers a video's frames."""
 
     config_class = InternS1Config
-    media_options = {"image": _TILING_OPTIONS, "video": VIDEO_OPTIONS}
+    media_options = {"image": (*_TILING_OPTIONS, *PIXEL_OPTIONS), "video": (*VIDEO_OPTIONS, *PIXEL_OPTIONS)}
+    media_input_names = {
+        "image": ("pixel_values", "image_num_tiles"),
+        "video": ("pixel_values_videos", "video_num_frames"),
+    }
+    preprocessor_options = ("min_patches", "max_patches", *PIXEL_OPTIONS)
     picks_frames_by_rate = True
 
     def __init__(
@@ -66,7 +70,7 @@ class InternS1Processor(MultimodalProcessor):
         return tiles * self.image_seq_length
 
     def prepare(self, media: Media, options: dict[str, Any]) -> Item:
-        return self._image(media.loaded, options) if media.modality == "image" else self._video(media.loaded.frames)
+        return (self._image if media.modality == "image" else self._video)(media, options)
 
     def _tiling(self, options: dict[str, Any]) -> dict[str, Any]:
         limits = {name: options.get(name, getattr(self.image_processor, name)) for name in _TILING_OPTIONS[1:]}
@@ -79,20 +83,21 @@ class InternS1Processor(MultimodalProcessor):
         # The checkpoints' files turn tiling off, and the authors' processor turns it on again.
         return limits | {"crop_to_patches": options.get("crop_to_patches", True)}
 
-    def _image(self, image: Image.Image, options: dict[str, Any]) -> Item:
-        tiles = self._pixels(image, **self._tiling(options))
+    def _image(self, media: Media, options: dict[str, Any]) -> Item:
+        tiles = self._pixels(media.loaded, self._tiling(options) | pixel_options(options))
         tensors = {"pixel_values": tiles, "image_num_tiles": torch.tensor([len(tiles)])}
         return Item(self._tagged_span, [self._span("image", len(tiles))], tensors)
 
-    def _video(self, frames: np.ndarray) -> Item:
+    def _video(self, media: Media, options: dict[str, Any]) -> Item:
         # A checkpoint's video settings may name a size and statistics that the tower was not trained on.
-        pixels = torch.cat([self._pixels(Image.fromarray(frame), crop_to_patches=False) for frame in frames])
+        frames, settings = media.loaded.frames, {"crop_to_patches": False, **pixel_options(options)}
+        pixels = torch.cat([self._pixels(Image.fromarray(frame), settings) for frame in frames])
         text = "\n".join(f"Frame{number}: {self._tagged_span}" for number in range(1, len(frames) + 1))
         tensors = {"pixel_values_videos": pixels.flatten(1), "video_num_frames": torch.tensor([len(frames)])}
         return Item(text, [self._span("video", 1)] * len(frames), tensors)
 
-    def _pixels(self, image: Image.Image, **options: Any) -> torch.Tensor:
-        return self.image_processor([image], return_tensors="pt", **options)["pixel_values"]
+    def _pixels(self, image: Image.Image, settings: dict[str, Any]) -> torch.Tensor:
+        return self.image_processor([image], return_tensors="pt", **settings)["pixel_values"]
 
     @property
     def _tagged_span(self) -> str:

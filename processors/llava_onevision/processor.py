@@ -11,7 +11,7 @@ from ...configs.llava_onevision import Geometry, LlavaOnevisionConfig
 from ...utils.errors import require_flag
 from ..core.marks import SPAN
 from ..core.messages import Media
-from ..core.options import VIDEO_OPTIONS
+from ..core.options import PIXEL_OPTIONS, VIDEO_OPTIONS, pixel_options
 from ..core.processor import MultimodalProcessor
 from ..core.sequences import Item, Span
 from ..media.video import Video
@@ -24,7 +24,11 @@ class LlavaOnevisionProcessor(MultimodalProcessor):
     """Tiles a conversation's only image, gives several images one tile each, and pools video frames."""
 
     config_class = LlavaOnevisionConfig
-    media_options = {"image": ("do_image_splitting",), "video": VIDEO_OPTIONS}
+    media_options = {"image": ("do_image_splitting", *PIXEL_OPTIONS), "video": (*VIDEO_OPTIONS, *PIXEL_OPTIONS)}
+    media_input_names = {
+        "image": ("pixel_values", "image_sizes", "image_num_tiles"),
+        "video": ("pixel_values_videos", "video_num_frames"),
+    }
 
     def __init__(
         self,
@@ -70,14 +74,14 @@ class LlavaOnevisionProcessor(MultimodalProcessor):
 
     def prepare(self, media: Media, options: dict[str, Any]) -> Item:
         if media.modality == "video":
-            return self._video(media.loaded)
-        require_flag("do_image_splitting", options["do_image_splitting"])
-        return self._image(media.loaded, options["do_image_splitting"])
+            return self._video(media.loaded, options)
+        return self._image(media.loaded, options)
 
-    def _image(self, image: Image.Image, tiled: bool) -> Item:
+    def _image(self, image: Image.Image, options: dict[str, Any]) -> Item:
+        require_flag("do_image_splitting", tiled := options["do_image_splitting"])
         # The image processor skips tiling only for a sample of several images, so a blank one keeps it company.
         sample = [image] if tiled else [_shorten(image), Image.new("RGB", (1, 1))]
-        tiles = self.image_processor([sample], return_tensors="pt")["pixel_values"][0]
+        tiles = self.image_processor([sample], return_tensors="pt", **pixel_options(options))["pixel_values"][0]
         tensors = {
             "pixel_values": tiles,
             "image_sizes": torch.tensor([[image.height, image.width]]),
@@ -86,12 +90,13 @@ class LlavaOnevisionProcessor(MultimodalProcessor):
         length = self._geometry.image_tokens(image.height, image.width, tiled)
         return Item(SPAN, [Span("image", self.image_token, length)], tensors)
 
-    def _video(self, video: Video) -> Item:
+    def _video(self, video: Video, options: dict[str, Any]) -> Item:
         frames = self.video_processor(
             [torch.from_numpy(video.frames).permute(0, 3, 1, 2)],
             input_data_format="channels_first",
             do_sample_frames=False,
             return_tensors="pt",
+            **pixel_options(options),
         )["pixel_values_videos"][0]
         # With two axes, a pipeline that batches its inputs joins the frames. With more, it keeps only the first.
         tensors = {"pixel_values_videos": frames.flatten(1), "video_num_frames": torch.tensor([len(frames)])}

@@ -3,25 +3,31 @@
 from functools import partial
 from itertools import islice
 from os import PathLike
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
-from PIL import Image
 from transformers import PreTrainedTokenizerBase
 
-from ...configs.minicpm_v import NO_TIME, PLACEHOLDER, MiniCPMOConfig, MiniCPMVConfig, Release, View, find_release
+from ...configs.minicpm_v import NO_TIME, PLACEHOLDER, MiniCPMOConfig, MiniCPMVConfig, Release, find_release
 from ...utils.checkpoint_files import read_json
 from ...utils.errors import InputError
 from ..core.marks import SPAN
 from ..core.messages import Media, Message
-from ..core.options import VIDEO_OPTIONS, merge_options
+from ..core.options import VIDEO_OPTIONS, options_for
 from ..core.processor import MultimodalProcessor
 from ..core.sequences import Item, Span
-from ..core.template import Template
+from ..core.template import Template, as_text
 from ..media.sampling import Timeline
 from ..media.video import count_frames, holds_frames
-from .slicing import SETTINGS, MiniCPMVImageProcessor
+from .slicing import (
+    INPUT_NAMES,
+    MAX_FRAME_SLICES,
+    SCALING,
+    SETTINGS,
+    Group,
+    MiniCPMVImageProcessor,
+    pad_to_longest_view,
+)
 from .video import check_temporal_ids, frames_for_groups, one_per_second, temporal_groups
 
 IMAGE_MARKER = "(<image>./</image>)"
@@ -37,16 +43,8 @@ _TEMPLATE_2_0 = (
     "{% endfor %}"
     "{% if add_generation_prompt %}<AI>{% endif %}"
 )
-_IMAGE_OPTIONS = ("max_slice_nums", "use_image_id")
+_IMAGE_OPTIONS = ("max_slice_nums", "use_image_id", *SCALING)
 _GROUP_OPTIONS = ("temporal_ids", "group_size", "max_group_size")
-
-
-class Group(NamedTuple):
-    """Frames that are resampled together. An image is a group of one."""
-
-    number: int  # Of its first frame, among all images and frames of the conversation.
-    frames: list[np.ndarray | Image.Image]
-    times: list[int]
 
 
 class MiniCPMVProcessor(MultimodalProcessor):
@@ -54,6 +52,8 @@ class MiniCPMVProcessor(MultimodalProcessor):
 
     config_class = MiniCPMVConfig
     media_options = {"image": _IMAGE_OPTIONS, "video": (*_IMAGE_OPTIONS, *VIDEO_OPTIONS, *_GROUP_OPTIONS)}
+    media_input_names = INPUT_NAMES
+    preprocessor_options = _IMAGE_OPTIONS
     detail_options = ("max_slice_nums",)
     reserved_tokens = r"</?image_id>|</s>|<\|(end_of_text|eot_id)\|>"
 
@@ -111,7 +111,7 @@ class MiniCPMVProcessor(MultimodalProcessor):
         return (PLACEHOLDER, "<image>", "</image>", "<slice>", "</slice>")
 
     def template_content(self, parts: list[str | Media]) -> str:
-        return "\n".join(self.markers[part.modality] if isinstance(part, Media) else part for part in parts)
+        return as_text(parts, self.markers)
 
     def template_defaults(self) -> dict[str, Any]:
         return {"enable_thinking": False}
@@ -179,7 +179,7 @@ class MiniCPMVProcessor(MultimodalProcessor):
         return groups
 
     def _times(self, media: Media, options: dict[str, Any]) -> list[list[int]]:
-        options = merge_options(options, media.options)
+        options = options_for(media, options)
         if "temporal_ids" in options:
             return check_temporal_ids(options["temporal_ids"], len(_frames(media)))
         if media.modality == "video" and self._release.groups_frames:
@@ -201,7 +201,7 @@ class MiniCPMVProcessor(MultimodalProcessor):
     def _max_slices(self, modality: str, options: dict[str, Any]) -> int:
         most = self.image_processor.max_slice_nums
         if modality == "video":
-            most = min(most, 1 if self._release.groups_frames else 2)
+            most = min(most, 1 if self._release.groups_frames else MAX_FRAME_SLICES)
         return options.get("max_slice_nums", most)
 
     def expand(self, parts: list[str | Media], options: dict[str, Any]) -> list[str | Item]:
@@ -211,51 +211,28 @@ class MiniCPMVProcessor(MultimodalProcessor):
             if isinstance(part, str):
                 expanded.append(part)
             elif item_groups := next(groups):
-                merged = merge_options(options, part.options)
+                merged = options_for(part, options)
                 settings = merged, [(group.number, group.times) for group in item_groups]
                 expanded.append(part.remembered(settings, partial(self._item, part.modality, item_groups, merged)))
             else:  # It joined an earlier group, and its marker goes together with the line break before it.
                 expanded[-1] = expanded[-1].strip()
 
-        if self.model_version == "2.5":  # Its tower sees the padding, up to the conversation's longest view.
-            items = [part for part in expanded if isinstance(part, Item)]
-            tables, column = (
-                [item.tensors["image_views"].clone() for item in items],
-                View._fields.index("padded_length"),
-            )
-            longest = max((int(table[:, column].max()) for table in tables), default=0)
-            for item, table in zip(items, tables, strict=True):
-                table[:, column], item.tensors["image_views"] = longest, table
+        if self.model_version == "2.5":
+            pad_to_longest_view([part.tensors for part in expanded if isinstance(part, Item)])
         return expanded
 
     def _item(self, modality: str, groups: list[Group], options: dict[str, Any]) -> Item:
         images = self.image_processor
-        max_slices = self._max_slices(modality, options)
         numbered = options.get("use_image_id", images.use_image_id and modality == "image")
         numbered = numbered and self._release.numbers_images
-
-        spans: list[Span] = []
-        texts, views, pixels = [], [], []
-        for group in groups:
-            frames = (Image.fromarray(np.asarray(frame)) for frame in group.frames)
-            sliced, grids = zip(*(images.slice(frame, max_slices) for frame in frames), strict=True)
-            if len(set(grids)) > 1:
-                raise InputError("the frames of one group are sliced differently. Give them one size.")
-            texts.append((f"<image_id>{group.number}</image_id>" if numbered else "") + self._tags(grids[0]))
-            for same_view in zip(*sliced, strict=True):
-                for view, time in zip(same_view, group.times, strict=True):
-                    patches = images.patches(view)
-                    rows, columns, _ = patches.shape
-                    pixels.append(patches.flatten(0, 1))
-                    views.append(View(rows, columns, len(spans), time, rows * columns))
-                spans.append(Span(modality, PLACEHOLDER, images.image_feature_size))
-
-        tensors = {
-            "pixel_values" if modality == "image" else "pixel_values_videos": torch.cat(pixels),
-            f"{modality}_views": torch.tensor(views),
-            f"{modality}_num_views": torch.tensor([len(views)]),
-        }
-        return Item("\n".join(texts), spans, tensors)
+        tensors, grids = images.views(
+            modality, groups, options | {"max_slice_nums": self._max_slices(modality, options)}
+        )
+        text = "\n".join(
+            (f"<image_id>{group.number}</image_id>" if numbered else "") + self._tags(grid)
+            for group, grid in zip(groups, grids, strict=True)
+        )
+        return Item(text, [Span(modality, PLACEHOLDER, images.image_feature_size)] * text.count(SPAN), tensors)
 
     def _tags(self, grid: tuple[int, int] | None) -> str:
         overview = f"<image>{SPAN}</image>"

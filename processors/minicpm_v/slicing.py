@@ -1,23 +1,65 @@
 """From an image to MiniCPM-V's views: an overview, and slices on a grid that suits its shape."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from itertools import count
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
 from PIL import Image
-from transformers import ImageProcessingMixin
+from transformers import BatchFeature, ImageProcessingMixin
 
+from ...configs.minicpm_v import NO_TIME, View
 from ...utils.errors import InputError, require_integer
+from ..core.options import check_names, pixel_options
+from ..core.pairing import flatten_media
+from ..media.image import load_image
+from ..media.sampling import every_frame
+from ..media.video import read_video
+from .video import one_per_second
 
-SETTINGS = ("max_slice_nums", "scale_resolution", "patch_size", "slice_mode", "use_image_id", "norm_mean", "norm_std")
+SCALING = ("do_rescale", "rescale_factor", "do_normalize")
+INPUT_NAMES: dict[str, tuple[str, ...]] = {
+    "image": ("pixel_values", "image_views", "image_num_views"),
+    "video": ("pixel_values_videos", "video_views", "video_num_views"),
+}
+MAX_FRAME_SLICES = 2
+
+Grid = tuple[int, int] | None  # The columns and rows of an image's slices, if it has any.
+
+
+class MiniCPMVImageProcessorKwargs(TypedDict, total=False):
+    max_slice_nums: int
+    scale_resolution: int
+    patch_size: int
+    slice_mode: bool
+    use_image_id: bool
+    norm_mean: Sequence[float]
+    norm_std: Sequence[float]
+    do_rescale: bool
+    rescale_factor: float
+    do_normalize: bool
+
+
+SETTINGS = tuple(MiniCPMVImageProcessorKwargs.__annotations__)
+
+
+class Group(NamedTuple):
+    """Frames that are resampled together. An image is a group of one."""
+
+    number: int  # Of its first frame, among all images and frames of the conversation.
+    frames: list[np.ndarray | Image.Image]
+    times: list[int]
 
 
 class MiniCPMVImageProcessor(ImageProcessingMixin):
-    """The settings of `preprocessor_config.json`, and the steps that `MiniCPMVProcessor` takes with them."""
+    """Turns images into the inputs of `get_image_features`, with the settings of `preprocessor_config.json`."""
 
-    model_input_names = ["pixel_values", "image_views", "image_num_views"]
+    model_input_names = list(INPUT_NAMES["image"])
+    valid_kwargs = MiniCPMVImageProcessorKwargs
+    # The checkpoints' files do not have these settings.
+    do_rescale, rescale_factor, do_normalize = True, 1 / 255, True
 
     def __init__(
         self,
@@ -37,8 +79,44 @@ class MiniCPMVImageProcessor(ImageProcessingMixin):
         self.slice_mode, self.use_image_id = slice_mode, use_image_id
         self.norm_mean, self.norm_std = list(norm_mean), list(norm_std)
 
-    def grid(self, width: int, height: int, max_slices: int) -> tuple[int, int] | None:
-        """The columns and rows of an image's slices, if it has any."""
+    def __call__(self, images: object, return_tensors: str | None = None, **options: Any) -> BatchFeature:
+        """The views of an image, a list of images or one list per prompt."""
+        items = [[Group(0, [load_image(image)], [NO_TIME])] for image in flatten_media("image", images)]
+        return self._batch("image", items, options, return_tensors)
+
+    preprocess = __call__
+
+    def _batch(
+        self, modality: str, items: list[list[Group]], options: dict[str, Any], kind: str | None
+    ) -> BatchFeature:
+        check_names(options, ("max_slice_nums", *SCALING))
+        tensors = [self.views(modality, groups, options)[0] for groups in items]
+        if modality == "image" and getattr(self, "version", None) == 2.5:
+            pad_to_longest_view(tensors)
+        return BatchFeature({name: torch.cat([item[name] for item in tensors]) for name in INPUT_NAMES[modality]}, kind)
+
+    def views(
+        self, modality: str, groups: Sequence[Group], options: Mapping[str, Any]
+    ) -> tuple[dict[str, torch.Tensor], list[Grid]]:
+        """The model inputs for one image or video, and the grid of each of its `groups`."""
+        max_slices, spans = options.get("max_slice_nums", self.max_slice_nums), count()
+        grids, views, pixels = [], [], []
+        for group in groups:
+            frames = (Image.fromarray(np.asarray(frame)) for frame in group.frames)
+            sliced, frame_grids = zip(*(self.slice(frame, max_slices) for frame in frames), strict=True)
+            if len(set(frame_grids)) > 1:
+                raise InputError("the frames of one group are sliced differently. Give them one size.")
+            grids.append(frame_grids[0])
+            for same_view, span in zip(zip(*sliced, strict=True), spans, strict=False):
+                for view, time in zip(same_view, group.times, strict=True):
+                    patches = self.patches(view, **pixel_options(options))
+                    rows, columns, _ = patches.shape
+                    pixels.append(patches.flatten(0, 1))
+                    views.append(View(rows, columns, span, time, rows * columns))
+        tensors = torch.cat(pixels), torch.tensor(views), torch.tensor([len(views)])
+        return dict(zip(INPUT_NAMES[modality], tensors, strict=True)), grids
+
+    def grid(self, width: int, height: int, max_slices: int) -> Grid:
         require_integer("max_slice_nums", max_slices)
         ideal = min(math.ceil(width * height / self.scale_resolution**2), max_slices)
         if ideal <= 1 or not self.slice_mode:
@@ -53,7 +131,7 @@ class MiniCPMVImageProcessor(ImageProcessingMixin):
         new_height = int(self.scale_resolution / math.sqrt(ratio))
         return _snap(int(new_height * ratio), self.patch_size), _snap(new_height, self.patch_size)
 
-    def slice(self, image: Image.Image, max_slices: int) -> tuple[list[Image.Image], tuple[int, int] | None]:
+    def slice(self, image: Image.Image, max_slices: int) -> tuple[list[Image.Image], Grid]:
         """The overview and then the slices row by row, with their `grid`. The rounding is the authors'."""
         grid = self.grid(*image.size, max_slices)
         if not self.slice_mode and min(image.size) < self.patch_size:
@@ -68,11 +146,42 @@ class MiniCPMVImageProcessor(ImageProcessingMixin):
         corners = [(column * width, row * height) for row in range(rows) for column in range(columns)]
         return [overview, *(canvas.crop((left, top, left + width, top + height)) for left, top in corners)], grid
 
-    def patches(self, view: Image.Image) -> torch.Tensor:
+    def patches(self, view: Image.Image, **scaling: float) -> torch.Tensor:
         """Normalised patches, (rows, columns, 3 * patch_size ** 2)."""
-        size = self.patch_size
-        pixels = (torch.from_numpy(np.array(view)) / 255 - torch.tensor(self.norm_mean)) / torch.tensor(self.norm_std)
-        return pixels.unfold(0, size, size).unfold(1, size, size).flatten(2)
+        do_rescale, factor, do_normalize = (scaling.get(name, getattr(self, name)) for name in SCALING)
+        pixels = torch.from_numpy(np.array(view)) / (1 / factor if do_rescale else 1)
+        if do_normalize:
+            pixels = (pixels - torch.tensor(self.norm_mean)) / torch.tensor(self.norm_std)
+        return pixels.unfold(0, self.patch_size, self.patch_size).unfold(1, self.patch_size, self.patch_size).flatten(2)
+
+
+class MiniCPMVVideoProcessor(MiniCPMVImageProcessor):
+    """Turns videos into the inputs of `get_video_features`. Only the processor makes 4.5's groups and temporal ids."""
+
+    model_input_names = list(INPUT_NAMES["video"])
+
+    def __call__(self, videos: object, return_tensors: str | None = None, **options: Any) -> BatchFeature:
+        """The views of a video or a list of videos. Without `num_frames` or `fps`, a file gives a frame a second."""
+        num_frames, fps = options.pop("num_frames", None), options.pop("fps", None)
+        sampler = one_per_second if options.pop("do_sample_frames", True) else every_frame
+        clips = (read_video(video, num_frames, fps, sampler) for video in flatten_media("video", videos))
+        items = [[Group(0, [frame], [NO_TIME]) for frame in clip.frames] for clip in clips]
+        options.setdefault("max_slice_nums", min(self.max_slice_nums, MAX_FRAME_SLICES))
+        return self._batch("video", items, options, return_tensors)
+
+    preprocess = __call__
+
+    def to_dict(self) -> dict[str, Any]:
+        """Both classes are saved in the same file."""
+        return super().to_dict() | {"image_processor_type": MiniCPMVImageProcessor.__name__}
+
+
+def pad_to_longest_view(items: Sequence[dict[str, torch.Tensor]]) -> None:
+    """Give the views of `items` one padded length. The tower of MiniCPM-V 2.5 sees that padding."""
+    column = View._fields.index("padded_length")
+    longest = max((int(tensors["image_views"][:, column].max()) for tensors in items), default=0)
+    for tensors in items:
+        tensors["image_views"] = tensors["image_views"].index_fill(1, torch.tensor(column), longest)
 
 
 def _snap(length: float, unit: int) -> int:

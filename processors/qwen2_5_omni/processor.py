@@ -19,7 +19,7 @@ from ...configs.qwen2_5_omni import Qwen2_5OmniConfig, audio_tokens
 from ...utils.errors import InputError, located, require_integer
 from ..core.marks import SPAN, any_of
 from ..core.messages import Media, Message
-from ..core.options import AUDIO_FLAGS, VIDEO_OPTIONS
+from ..core.options import AUDIO_FLAGS, PIXEL_OPTIONS, VIDEO_OPTIONS, pixel_options
 from ..core.processor import MultimodalProcessor
 from ..core.sequences import Item, Span
 from ..media.audio import holds_samples, read_audio, read_track
@@ -34,7 +34,7 @@ MAX_VIDEO_TOKENS = 16384  # The frames of such a file are shrunk to fit.
 FRAME_PIXELS = (128 * 28 * 28, 768 * 28 * 28)  # The checkpoints' files hold the limits for images only.
 _MAX_ASPECT = 200  # transformers' preprocessors refuse a thinner strip.
 _LONGEST_STRIP = 50_000  # Widened, a longer one would have more pixels than any image keeps.
-_PIXEL_OPTIONS = ("min_pixels", "max_pixels")
+_AREA_OPTIONS = ("min_pixels", "max_pixels")
 
 
 class Clip(NamedTuple):
@@ -49,11 +49,17 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
 
     config_class = Qwen2_5OmniConfig
     media_options = {
-        "image": _PIXEL_OPTIONS,
-        "video": (*_PIXEL_OPTIONS, *VIDEO_OPTIONS, *AUDIO_FLAGS, "audio_track", "sampling_rate"),
+        "image": (*_AREA_OPTIONS, *PIXEL_OPTIONS),
+        "video": (*_AREA_OPTIONS, *PIXEL_OPTIONS, *VIDEO_OPTIONS, *AUDIO_FLAGS, "audio_track", "sampling_rate"),
         "audio": ("sampling_rate",),
     }
-    detail_options = _PIXEL_OPTIONS
+    media_input_names = {
+        "image": ("pixel_values", "image_grid_thw"),
+        "video": ("pixel_values_videos", "video_grid_thw", "video_patch_times"),
+        "audio": ("input_features", "audio_num_frames"),
+    }
+    detail_options = _AREA_OPTIONS
+    preprocessor_options = (*_AREA_OPTIONS, *PIXEL_OPTIONS, "sampling_rate")
 
     def __init__(
         self,
@@ -66,6 +72,9 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
         seconds_per_chunk: float = 2,
     ) -> None:
         self.position_id_per_seconds, self.seconds_per_chunk = position_id_per_seconds, seconds_per_chunk
+        self.image_token, self.video_token, self.audio_token = (
+            getattr(tokenizer, f"{modality}_token", None) for modality in ("image", "video", "audio")
+        )
         super().__init__(image_processor, video_processor, feature_extractor, tokenizer, chat_template=chat_template)
 
     def __call__(  # type: ignore[override]
@@ -82,7 +91,8 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
     def markers(self) -> dict[str, str]:
         return {modality: getattr(self.tokenizer, f"{modality}_token") for modality in self.media_options}
 
-    def option_names(self) -> tuple[str, ...]:
+    @classmethod
+    def option_names(cls) -> tuple[str, ...]:
         return tuple(name for name in super().option_names() if name != "audio_track")  # It belongs to one video.
 
     def parse(self, conversation: object) -> list[Message]:
@@ -208,7 +218,7 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
     def _image(self, media: Media, options: dict[str, Any]) -> Item:
         images = self.image_processor
         size = self._pixel_limits(media, options)
-        tensors = dict(images([_widen(media.loaded)], size=size, return_tensors="pt"))
+        tensors = dict(images([_widen(media.loaded)], size=size, return_tensors="pt", **pixel_options(options)))
         length = int(tensors["image_grid_thw"].prod()) // images.merge_size**2
         return Item(SPAN, [self._span("image", length)], tensors)
 
@@ -224,6 +234,7 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
             input_data_format="channels_first",
             do_sample_frames=False,
             return_tensors="pt",
+            **pixel_options(options),
         )
         # Whole numbers, because `.to(dtype)` would round transformers' `video_second_per_grid`.
         tensors = {
@@ -255,7 +266,7 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
 
 
 def _override_limits(options: dict[str, Any], least: int, most: int) -> dict[str, int]:
-    for name in options.keys() & set(_PIXEL_OPTIONS):
+    for name in options.keys() & set(_AREA_OPTIONS):
         require_integer(name, options[name])
     most = options.get("max_pixels", max(most, options.get("min_pixels", 0)))
     # Enlarging rounds up, so a lower limit equal to `most` would overshoot it.

@@ -14,11 +14,11 @@ from ...configs.smolvlm import Idefics3Config
 from ...utils.errors import InputError, require_flag, require_integer
 from ..core.marks import SPAN
 from ..core.messages import Media, Message
-from ..core.options import VIDEO_OPTIONS, flatten_options
+from ..core.options import PIXEL_OPTIONS, VIDEO_OPTIONS, flatten_options, pixel_options
 from ..core.processor import MultimodalProcessor
 from ..core.sequences import Item, Span
 from ..core.task import Task
-from ..core.template import Template
+from ..core.template import Template, as_typed_parts
 
 _IMAGE, _VIDEO, _EDGE = "<image>", "<video>", "<fake_token_around_image>"
 _WHOLE = f"{_EDGE}<global-img>{SPAN}{_EDGE}"
@@ -32,7 +32,11 @@ class Idefics3Processor(MultimodalProcessor):
 
     config_class = Idefics3Config
     stock_class = transformers.Idefics3Processor
-    media_options = {"image": ("do_image_splitting", "size"), "video": VIDEO_OPTIONS}
+    media_options = {"image": ("do_image_splitting", "size", *PIXEL_OPTIONS), "video": (*VIDEO_OPTIONS, *PIXEL_OPTIONS)}
+    media_input_names = {
+        "image": ("pixel_values", "image_num_tiles"),
+        "video": ("pixel_values_videos", "video_num_frames"),
+    }
     detail_options = ("max_image_size",)
     reply_prefix = " "
     reserved_tokens = r"<global-img>|<row_\d+_col_\d+>|<end_of_utterance>"
@@ -67,7 +71,8 @@ class Idefics3Processor(MultimodalProcessor):
     def placeholders(self) -> tuple[str, ...]:
         return _IMAGE, _EDGE
 
-    def option_names(self) -> tuple[str, ...]:
+    @classmethod
+    def option_names(cls) -> tuple[str, ...]:
         return *super().option_names(), "max_image_size"  # For a whole call only, since its tiles form one tensor.
 
     def with_task(self, task: Task) -> Self:
@@ -83,10 +88,8 @@ class Idefics3Processor(MultimodalProcessor):
     def template_content(self, parts: list[str | Media]) -> Any:
         """The template knows no video, so one stands there as an image with a mark after it."""
         content = []
-        for part in parts:
-            content.append({"type": "text", "text": part} if isinstance(part, str) else {"type": "image"})
-            if isinstance(part, Media) and part.modality == "video":
-                content.append({"type": "text", "text": SPAN})
+        for part in as_typed_parts(parts):
+            content += [{"type": "image"}, {"type": "text", "text": SPAN}] if part["type"] == "video" else [part]
         return content
 
     def show_prompt(self, messages: list[Message], template: Template) -> str:
@@ -103,7 +106,7 @@ class Idefics3Processor(MultimodalProcessor):
         return max(tiles, 1) * self._tokens_per_tile(tiling)
 
     def prepare(self, media: Media, options: dict[str, Any]) -> Item:
-        tiling = self._tiling(options)
+        tiling = self._tiling(options) | pixel_options(options)
         if media.modality == "image":
             tiles, rows, columns = self._tiles(media.loaded, tiling)
             lines = ["".join(f"{_EDGE}<row_{r + 1}_col_{c + 1}>{SPAN}" for c in range(columns)) for r in range(rows)]

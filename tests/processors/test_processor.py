@@ -45,7 +45,7 @@ def test_malformed_messages(onevision, conversation, cause):
     [
         ({"processor_kwargs": {"paddign": True}}, "`paddign` is neither"),
         ({"processor_kwargs": {"text_kwargs": {"stride": 2}}}, "`stride` is neither an option"),
-        ({"processor_kwargs": {"do_rescale": False}}, "`do_rescale` is neither"),
+        ({"processor_kwargs": {"do_rescale": False}}, "`do_rescale` is False"),
         ({"enable_thinking": True}, "`enable_thinking` is neither"),
         ({"padding": False}, "differ in length"),
         ({"padding": "max_length"}, "needs `max_length`"),
