@@ -30,7 +30,8 @@ def test_the_tutorial(tmp_path, monkeypatch):
     assert scores["examples"] == 20
     assert scores["interval"]["json_fields"][0] > 0
     predictions = [line["prediction"] for line in read_lines("predictions.jsonl")]
-    assert predictions == [line["prediction"] for line in read_lines("scores/predictions.jsonl")]
+    for file in ("scores/predictions.jsonl", "shipped.jsonl"):
+        assert [line["prediction"] for line in read_lines(file)] == predictions
     for prediction in predictions:
         jsonschema.validate(json.loads(prediction), read_json("receipt.json"))
     [result] = ModelCard.load("receipt-reader/README.md").data.eval_results

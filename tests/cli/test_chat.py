@@ -10,7 +10,7 @@ import torch
 from peft import get_peft_model
 from safetensors.torch import load_file, save_file
 
-from polyvlm import Chat, lora_config
+from polyvlm import Chat, load_document, lora_config
 from polyvlm.cli.main import main
 
 from ..helpers import pil_image, write_video
@@ -39,6 +39,13 @@ def test_one_answer(tiny, capsys):
     parts = [IMAGE, VIDEO] if "video" in tiny.modalities else [IMAGE]
     assert main(["chat", str(tiny.folder), *(part["path"] for part in parts), "--prompt", "What?", *SHORT]) == 0
     assert capsys.readouterr().out == replies(tiny.model, tiny.processor, [*parts, "What?"])
+
+
+def test_chosen_pages_of_a_document(onevision, capsys):
+    pil_image(40, 30, 1).save("a.pdf", save_all=True, append_images=[pil_image(40, 30, 2)])
+    assert main(["chat", str(onevision.folder), "a.pdf", "--pages", "2", "--prompt", "What?", *SHORT]) == 0
+    page = {"type": "image", "image": load_document("a.pdf")[1]}
+    assert capsys.readouterr().out == replies(onevision.model, onevision.processor, [page, "What?"])
 
 
 def test_audio_and_a_video_with_its_audio(checkpoints, shared, capsys):

@@ -85,6 +85,8 @@ def about(source, kind="image"):
     data = base64.b64encode(source).decode() if isinstance(source, bytes) else None
     if kind == "audio":
         part = {"type": "input_audio", "input_audio": {"data": data or source, "format": "wav"}}
+    elif kind == "document":
+        part = {"type": "file", "file": {"filename": "a.pdf", "file_data": f"data:application/pdf;base64,{data}"}}
     else:
         part = {"type": f"{kind}_url", f"{kind}_url": {"url": f"data:{kind}/x;base64,{data}" if data else source}}
     return [part, {"type": "text", "text": "What is this?"}]

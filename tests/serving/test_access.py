@@ -15,6 +15,9 @@ def pictures():
     asked = []
 
     class Handler(BaseHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
         def do_GET(self):
             asked.append(self.path)
             self.send_response(302 if self.path.startswith("/to/") else 200)

@@ -2,6 +2,7 @@ import http.client
 import io
 import json
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -20,9 +21,10 @@ from sklearn.datasets import load_sample_image
 import polyvlm
 from polyvlm import Chat
 from polyvlm.cli.main import main
+from polyvlm.processors.core.task import Task
 from polyvlm.utils.defaults import DEFAULT_MODEL
 
-from ..helpers import count_calls, write_video
+from ..helpers import count_calls, pil_image, user, write_video
 from ..inference.test_constraints import Pet
 from .common import about, ask, client_of, command, png, serving, text, wait_until
 
@@ -100,6 +102,49 @@ def test_the_clients_own_parsing(client):
     messages = [{"role": "user", "content": "Which?"}]
     answer = client.chat.completions.parse(model="tiny", messages=messages, response_format=Pet)
     assert isinstance(answer.choices[0].message.parsed, Pet)
+    assert text(client, None, messages=[*messages, answer.choices[0].message, *messages])
+    assert client.models.retrieve("tiny").id == "tiny"
+
+
+@pytest.mark.parametrize(
+    ("defaults", "options"),
+    [
+        ({}, {"temperature": 2}),
+        ({"do_sample": True, "temperature": 3.0, "min_p": 0.4, "max_new_tokens": 9}, {}),
+        ({"do_sample": True, "repetition_penalty": 2.0}, {"temperature": 0}),
+    ],
+)
+def test_chat_and_the_server_sample_alike(minicpm, tmp_path, defaults, options):
+    folder = shutil.copytree(minicpm.folder, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"max_new_tokens": 20} | defaults))
+    model, processor = polyvlm.load(folder)
+    with serving(folder) as client:
+        answer = client.chat.completions.create(model="tiny", messages=[user("Hi")], seed=1, **options)
+    torch.manual_seed(1)
+    assert Chat(model, processor).send("Hi", **options) == answer.choices[0].message.content
+    torch.manual_seed(1)
+    inputs, explicit = minicpm.inputs([user("Hi")]), {"do_sample": False} if options == {"temperature": 0} else {}
+    ids = model.generate(**inputs, **explicit or {"do_sample": True, **{k: float(v) for k, v in options.items()}})
+    assert (
+        processor.text_encoder().decode_reply(ids[0, inputs.input_ids.shape[1] :].tolist())
+        == answer.choices[0].message.content
+    )
+
+
+def test_the_tasks_choices_hold_unless_a_request_names_a_format(minicpm, tmp_path):
+    folder = shutil.copytree(minicpm.folder, tmp_path / "model")
+    Task(choices=["cat"]).save_pretrained(folder)
+    with serving(folder) as client:
+        assert text(client, "Hi") == "cat" != text(client, "Hi", response_format={"type": "text"})
+
+
+def test_a_file_part_is_its_pages(client, minicpm):
+    pil_image(40, 30, 1).save(file := io.BytesIO(), "PDF", save_all=True, append_images=[pil_image(40, 30, 2)])
+    pages = [{"type": "image", "image": page} for page in polyvlm.load_document(file.getvalue())]
+    content = about(file.getvalue(), "document")
+    assert text(client, content) == Chat(minicpm.model, minicpm.processor).send([*pages, "What is this?"], **SIX)
+    content[0]["file"]["pages"] = "2"
+    assert text(client, content) == Chat(minicpm.model, minicpm.processor).send([pages[1], "What is this?"], **SIX)
 
 
 def test_waiting_requests_share_a_batch_and_keep_their_own_options(client, minicpm):

@@ -1,5 +1,6 @@
 """The page in a real browser: Chromium or Chrome on the PATH."""
 
+import io
 import itertools
 import json
 import os
@@ -11,7 +12,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from ..helpers import read_json
+from ..helpers import pil_image, read_json
 from .common import about, client_of, command, png, text, wait_until
 from .test_access import pictures
 
@@ -100,6 +101,12 @@ def test_the_page(browser, readable_adapter):
         expect(replies(phone, "base")).to_have_text([text(client, "Hello", model="base")])
         expect(replies(page, "base")).to_have_count(2)
         assert phone.evaluate("document.documentElement.scrollWidth") <= 360
+
+        phone.get_by_role("button", name="New conversation").click()
+        expect(replies(phone, "base")).to_have_count(0)
+        pil_image(40, 30).save(pdf := io.BytesIO(), "PDF")
+        send(phone, "What is this?", ("a.pdf", pdf.getvalue()))
+        expect(replies(phone, "base")).to_have_text([text(client, about(pdf.getvalue(), "document"), model="base")])
 
         page.get_by_role("button", name="New conversation").click()
         expect(replies(page, "tuned")).to_have_count(0)
