@@ -9,7 +9,7 @@ import numpy as np
 from ...utils.errors import InputError
 from ..core.limits import enforce
 from .container import CUT_OFF, main_stream, open_stream, unit_of
-from .ogg import mend_ogg
+from .ogg import last_position
 from .sources import SourceFile
 from .truncation import missing_bytes, warn_of_cut_packet
 
@@ -90,13 +90,13 @@ class Samples:
 
 def decode_audio(file: SourceFile, samples: Samples) -> float:
     """Add the file's audio to `samples`. Returns how many seconds after the file's video it begins."""
-    with open_stream(mend_ogg(file), "audio") as (container, stream):
+    with open_stream(file, "audio") as (container, stream):
         _check_duration(file, container, stream, samples)
         start, damaged = _decode(container, stream, samples)
         if damaged and container.format.name in _RAW:
             warn_of_cut_packet(file)
         lost = sum(damaged[:-1]) + samples.seconds * missing_bytes(file, container) / file.size
-        lost = max(lost, _promised_seconds(container, stream) - samples.seconds)
+        lost = max(lost, _promised_seconds(file, container, stream) - samples.seconds)
         if math.isinf(lost) or not lost <= min(_HARMLESS_SECONDS, _HARMLESS_SHARE * (samples.seconds + lost)):
             raise InputError(CUT_OFF)
 
@@ -114,9 +114,11 @@ def _stated_seconds(container: "InputContainer", stream: "AudioStream") -> float
     return (container.duration or 0) / 1_000_000 if len(container.streams) == 1 else 0
 
 
-def _promised_seconds(container: "InputContainer", stream: "AudioStream") -> float:
+def _promised_seconds(file: SourceFile, container: "InputContainer", stream: "AudioStream") -> float:
     """How long the audio lasts without its last packet, in the formats that state it and skip damage in silence."""
     stated = _stated_seconds(container, stream)
+    if container.format.name == "ogg":
+        stated = max(stated, float(last_position(file) * unit_of(stream)))
     if container.format.name == "flac":
         return stated - int.from_bytes((stream.codec_context.extradata or b"")[2:4]) / stream.rate
     # Beside other streams, FFmpeg may give this one the duration of the whole file.

@@ -1,14 +1,11 @@
 """The last page of an Ogg file, which tells a file that was cut off from one whose last packet is damaged."""
 
-import io
 import math
-import zlib
 
 from .sources import SourceFile
 
 _LONGEST_PAGE = 65307
 _HEADER = 27
-_MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 def missing_from_ogg(file: SourceFile) -> float:
@@ -19,19 +16,9 @@ def missing_from_ogg(file: SourceFile) -> float:
     return length - len(page) if len(page) >= _HEADER and page[5] & 4 else math.inf
 
 
-def mend_ogg(file: SourceFile) -> SourceFile:
-    """`file`, with a last page that FFmpeg accepts. It would drop a damaged one whole, which is a second of audio."""
-    page, length = _last_page(file) if file.read_at(0, 4) == b"OggS" else (b"", 0)
-    if len(page) < _HEADER:
-        return file
-    mended = bytearray(page[:length].ljust(length, b"\0"))
-    mended[22:26] = bytes(4)
-    # Ogg's checksum is zlib's with the bits in the other order, and without its inversions.
-    mirrored = zlib.crc32(mended.translate(_MIRRORED), 0xFFFFFFFF) ^ 0xFFFFFFFF
-    mended[22:26] = mirrored.to_bytes(4).translate(_MIRRORED)
-    if page.startswith(mended):
-        return file
-    return SourceFile(io.BytesIO(file.read_at(0, file.size - len(page)) + mended), file.source)
+def last_position(file: SourceFile) -> int:
+    """The time at which the last page ends, in the stream's unit. FFmpeg silently drops that page if it is damaged."""
+    return int.from_bytes(_last_page(file)[0][6:14], "little", signed=True)
 
 
 def _last_page(file: SourceFile) -> tuple[bytes, int]:

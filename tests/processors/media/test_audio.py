@@ -85,10 +85,19 @@ def test_cover_art_and_tags_in_another_encoding(tmp_path):
 def test_a_damaged_last_packet_is_harmless_and_a_truncated_file_is_not(tmp_path, name, codec):
     content = audio_file(tmp_path / name, codec, movflags="faststart").read_bytes()
     for damaged in (content[:-40], content[:-40] + b"\xff" * 40):
-        assert len(load_audio(damaged)) == pytest.approx(32000, abs=1600)
+        if name != "a.ogg":  # FFmpeg drops the whole last page there.
+            assert len(load_audio(damaged)) == pytest.approx(32000, abs=1600)
     for share in (0.4, 0.8):
         with pytest.raises(InputError, match="complete"):
             load_audio(content[: int(share * len(content))])
+
+
+def test_a_damaged_last_ogg_page_is_harmless_only_in_a_long_clip(tmp_path):
+    short, long = (audio_file(tmp_path / "a.ogg", "libopus", seconds=seconds).read_bytes() for seconds in (1.8, 14.8))
+    for ending in (b"", b"\xff" * 40):
+        assert len(load_audio(long[:-40] + ending)) == pytest.approx(14 * 16000, abs=1600)
+        with pytest.raises(InputError, match="truncated or damaged"):
+            load_audio(short[:-40] + ending)
 
 
 def test_damage_in_the_middle_is_refused(tmp_path):
