@@ -7,7 +7,7 @@ from typing import Any
 from PIL import Image
 
 from ...utils.errors import InputError
-from ..media.audio import holds_samples
+from ..media.sources import holds_samples
 from .marks import any_of
 from .messages import Media
 

@@ -1,16 +1,14 @@
 """Reading audio as mono samples at a given rate."""
 
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any
 
 import numpy as np
-import torch
 
 from ...utils.errors import InputError, located, require_integer
 from .audio_file import LengthCheck, Samples, decode_audio
 from .container import MissingStream
-from .sources import describe, open_source, to_array
+from .sources import describe, holds_samples, open_source, to_array
 
 _MOST_CHANNELS = 64  # In an array. More of them are rather a spectrogram.
 _LOUDEST = 1000  # Floats may pass 1, but beyond this they are on the scale of integers.
@@ -60,13 +58,6 @@ def read_track(video: object, rate: int, check: LengthCheck | None = None) -> np
         audio = samples.finish()
         samples.check((len(audio) + delay) / rate)
         return np.pad(audio, (delay, 0)) if delay > 0 else audio[-delay:] if len(audio) > -delay else None
-
-
-def holds_samples(source: object) -> bool:
-    """Whether `source` is bare samples, without a rate. `datasets` returns an array as a list."""
-    return isinstance(source, np.ndarray | torch.Tensor) or (
-        isinstance(source, list) and len(source) > 0 and isinstance(source[0], Real)
-    )
 
 
 def _add_array(samples: Samples, source: object, rate: Any) -> None:

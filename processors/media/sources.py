@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from numbers import Real
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any
 from urllib.parse import unquote_to_bytes
@@ -75,6 +76,13 @@ def describe(source: object) -> str:
 def is_base64(name: str) -> bool:
     """Whether `name`, which is long and has no dot, is rather the content itself."""
     return len(name) >= 72 and re.fullmatch(r"[A-Za-z0-9+/\r\n]+=*\s*", name) is not None
+
+
+def holds_samples(source: object) -> bool:
+    """Whether `source` is bare samples, without a rate. `datasets` returns an array as a list."""
+    return isinstance(source, np.ndarray | torch.Tensor) or (
+        isinstance(source, list) and len(source) > 0 and isinstance(source[0], Real)
+    )
 
 
 def to_array(source: object) -> np.ndarray:

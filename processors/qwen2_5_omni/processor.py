@@ -22,9 +22,9 @@ from ..core.messages import Media, Message
 from ..core.options import AUDIO_FLAGS, PIXEL_OPTIONS, VIDEO_OPTIONS, pixel_options
 from ..core.processor import MultimodalProcessor
 from ..core.sequences import Item, Span
-from ..media.audio import holds_samples, read_audio, read_track
+from ..media.audio import read_audio, read_track
 from ..media.sampling import Timeline, check_sampling
-from ..media.sources import describe, open_source
+from ..media.sources import describe, holds_samples, open_source
 from ..media.video import Video, count_frames, holds_frames
 from .time import frame_pair_times, weave
 
