@@ -1,1 +1,1 @@
-"""Faster decoding for a machine with a compiler. Only loading imports this, so no export has it."""
+"""Faster decoding for a machine with a compiler. Exports do not include this folder."""

@@ -7,9 +7,9 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import cached_assets_path
 
@@ -22,7 +22,7 @@ class Unavailable(Exception):
 
 
 def compiler() -> tuple[str, ...]:
-    """The one that torch takes too."""
+    """The command of the C++ compiler. `torch.compile` chooses the same one."""
     return tuple(shlex.split(os.environ.get("CXX") or "g++"))
 
 
@@ -37,22 +37,35 @@ def run_compiler(command: tuple[str, ...], *arguments: str | Path) -> bytes:
     return done.stdout
 
 
-def kernel() -> Any:
+def kernel() -> Callable[..., object]:
     return library(compiler(), FLAGS).decode_step
 
 
 @cache
 def library(command: tuple[str, ...], flags: tuple[str, ...]) -> ctypes.CDLL:
-    """The compiler's macros name its version and the CPU's features, so machines can share the folder."""
+    """Load the compiled code from the cache, and build it first if no intact file is there.
+
+    A file is named `step-KEY-CHECKSUM.so`. The key covers the sources, the compiler's version and the CPU's features,
+    so machines can share the folder. The checksum covers the file, since loading a truncated one kills the process.
+    """
     macros = sorted(run_compiler(command, *flags, "-dM", "-E", "-x", "c++", "-").splitlines())
-    key = hashlib.sha256(b"".join([*macros, *map(str.encode, flags), *(path.read_bytes() for path in SOURCES)]))
+    key = _digest(b"".join([*macros, *map(str.encode, flags), *(path.read_bytes() for path in SOURCES)]))
     try:
-        path = cached_assets_path("polyvlm", "compiled") / f"step-{key.hexdigest()[:16]}.so"
-        if not path.exists():
+        folder = cached_assets_path("polyvlm", "compiled")
+        path = next(filter(_is_intact, folder.glob(f"step-{key}-*.so")), None)
+        if path is None:
             print("Compiling the decoder for this CPU. It takes under a minute, and only once.", file=sys.stderr)
-            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-                run_compiler(command, *flags, "-shared", SOURCES[0], "-o", draft := Path(folder, path.name))
-                draft.replace(path)
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                run_compiler(command, *flags, "-shared", SOURCES[0], "-o", draft := Path(scratch, "step.so"))
+                path = draft.replace(folder / f"step-{key}-{_digest(draft.read_bytes())}.so")
         return ctypes.CDLL(str(path))
     except OSError as error:
         raise Unavailable(f"the compiled code cannot be kept ({error}). Name a folder in HF_ASSETS_CACHE") from error
+
+
+def _is_intact(path: Path) -> bool:
+    return path.is_file() and path.stem.endswith(_digest(path.read_bytes()))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

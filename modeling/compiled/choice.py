@@ -8,17 +8,17 @@ from transformers import CompileConfig
 from ..core.adapters import unwrap
 from .build import Unavailable, compiler, kernel, run_compiler
 from .step import KernelSteps
-from .weights import Weights, has_kernel
+from .weights import KernelWeights, has_kernel
 
 
 def compile_decoding(wrapped: Any) -> None:
-    """Give a model the fastest decoding step that it can have here, and say so if that is the plain one."""
+    """Set up the C++ step or `torch.compile`. If neither can run, print why and leave the model as it is."""
     model = unwrap(wrapped)
     try:
         if wrapped is not model:
             raise Unavailable("its adapter has virtual tokens")
         if has_kernel(model):
-            Weights(model)
+            KernelWeights(model)
             kernel()
             model.compiled_steps = KernelSteps
         else:
@@ -28,11 +28,11 @@ def compile_decoding(wrapped: Any) -> None:
 
 
 def use_torch_compile(model: Any) -> None:
-    places = {weight.device for weight in model.parameters()}
-    if len(places) > 1 or any(place.type == "meta" for place in places):
+    devices = {weight.device for weight in model.parameters()}
+    if len(devices) > 1 or any(device.type == "meta" for device in devices):
         raise Unavailable("it is spread over several devices")
     if (quantizer := getattr(model, "hf_quantizer", None)) and not quantizer.is_compileable:
-        raise Unavailable("`torch.compile` does not take its quantized layers")
+        raise Unavailable("`torch.compile` does not support its quantized layers")
     run_compiler(compiler(), "--version")
     # CUDA graphs would be recorded again for each length.
     settings: Any = CompileConfig(dynamic=True, mode="default")

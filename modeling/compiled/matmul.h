@@ -1,4 +1,4 @@
-// A few rows times a matrix that stays as it is stored. Each weight is widened to float32 in a register.
+// Multiplies a few rows by a matrix in its stored format. Each weight is widened to float32 in a register.
 
 #include <algorithm>
 #include <cstdint>
@@ -178,8 +178,8 @@ struct Range {
 
 // The outputs in `range` for `count` rows of inputs. A row of `outputs` is `stride` long.
 template <Kind K>
-void multiply(const Matrix& given, Range range, const float* inputs, int64_t count, float* outputs, int64_t stride) {
-    const Matrix matrix = given;  // So that no store can change it.
+void multiply(const Matrix& original, Range range, const float* inputs, int64_t count, float* outputs, int64_t stride) {
+    const Matrix matrix = original;  // With a local copy, the compiler knows that no store changes it.
     int64_t first = range.start;
     for (; first + 4 <= range.end; first += 4) multiply_rows<K, 4>(matrix, first, inputs, count, outputs, stride);
     for (; first < range.end; first++) multiply_rows<K, 1>(matrix, first, inputs, count, outputs, stride);

@@ -1,4 +1,4 @@
-// One decoding step of a Llama-like decoder on a CPU, in float32. `weights.py` has the same structures.
+// One decoding step of a Llama-like decoder on a CPU, in float32. `weights.py` fills these structures and checks every shape.
 
 #include <omp.h>
 
@@ -177,6 +177,12 @@ void combine(const float* results, int64_t chunks, int64_t size, float* output) 
     for (int64_t index = 0; index < size; index++) output[index] /= sum;
 }
 
+int64_t widest_mlp(const Decoder& decoder) {
+    int64_t widest = 0;
+    for (int64_t number = 0; number < decoder.depth; number++) widest = std::max(widest, decoder.layers[number].gate_proj.weight.rows);
+    return widest;
+}
+
 // All threads run `run` on one of these. They share its buffers, and wait for each other between the stages.
 template <Kind K> struct Pass {
     const Decoder& decoder;
@@ -184,11 +190,11 @@ template <Kind K> struct Pass {
     const int64_t batch = step.batch, size = decoder.head_size, width = decoder.layers->q_proj.weight.columns;
     const int64_t heads = decoder.layers->q_proj.weight.rows / size, key_heads = decoder.layers->k_proj.weight.rows / size;
     const int64_t group = heads / key_heads, chunks = (step.length + CHUNK - 1) / CHUNK;
-    const int64_t inner = decoder.layers->gate_proj.weight.rows;
+    const int64_t widest = widest_mlp(decoder);
     Buffer buffers[7];
     float *queries = sized(buffers[0], batch * heads * size), *keys = sized(buffers[1], batch * key_heads * size);
     float *values = sized(buffers[2], batch * key_heads * size), *update = sized(buffers[3], batch * width);
-    float *gates = sized(buffers[4], batch * inner), *ups = sized(buffers[5], batch * inner);
+    float *gates = sized(buffers[4], batch * widest), *ups = sized(buffers[5], batch * widest);
     float* results = sized(buffers[6], batch * heads * chunks * (size + 2));
 
     // `head` counts the key heads of all sequences.
@@ -205,10 +211,10 @@ template <Kind K> struct Pass {
 #pragma omp barrier
     }
 
-    void attention(int64_t number, float* own, float* scores) {
+    void attention(int64_t number, float* normalized, float* scores) {
         const Layer& layer = decoder.layers[number];
-        normalize(layer.input_layernorm, step.hidden, batch, width, own);
-        apply(layer.q_proj, own, batch, queries), apply(layer.k_proj, own, batch, keys), apply(layer.v_proj, own, batch, values);
+        normalize(layer.input_layernorm, step.hidden, batch, width, normalized);
+        apply(layer.q_proj, normalized, batch, queries), apply(layer.k_proj, normalized, batch, keys), apply(layer.v_proj, normalized, batch, values);
 #pragma omp barrier
 #pragma omp for
         for (int64_t head = 0; head < batch * key_heads; head++) {
@@ -237,9 +243,10 @@ template <Kind K> struct Pass {
         add_to_hidden(layer, layer.o_proj, queries);
     }
 
-    void mlp(const Layer& layer, float* own) {
-        normalize(layer.post_attention_layernorm, step.hidden, batch, width, own);
-        apply(layer.gate_proj, own, batch, gates), apply(layer.up_proj, own, batch, ups);
+    void mlp(const Layer& layer, float* normalized) {
+        normalize(layer.post_attention_layernorm, step.hidden, batch, width, normalized);
+        apply(layer.gate_proj, normalized, batch, gates), apply(layer.up_proj, normalized, batch, ups);
+        const int64_t inner = layer.gate_proj.weight.rows;
         const Range range = share(inner);
         for (int64_t row = 0; row < batch; row++) {
             int64_t index = row * inner + range.start, end = row * inner + range.end;
@@ -255,10 +262,10 @@ template <Kind K> struct Pass {
 
     void run() {
         Buffer private_buffers[2];
-        float *own = sized(private_buffers[0], batch * width), *scores = sized(private_buffers[1], group * CHUNK);
-        for (int64_t number = 0; number < decoder.depth; number++) attention(number, own, scores), mlp(decoder.layers[number], own);
-        normalize(decoder.norm, step.hidden, batch, width, own);
-        apply(decoder.head, own, batch, step.logits);
+        float *normalized = sized(private_buffers[0], batch * width), *scores = sized(private_buffers[1], group * CHUNK);
+        for (int64_t number = 0; number < decoder.depth; number++) attention(number, normalized, scores), mlp(decoder.layers[number], normalized);
+        normalize(decoder.norm, step.hidden, batch, width, normalized);
+        apply(decoder.head, normalized, batch, step.logits);
     }
 };
 

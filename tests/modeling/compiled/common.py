@@ -1,11 +1,11 @@
 import copy
-from contextlib import contextmanager
 from unittest import mock
 
 import torch
 from peft import get_peft_model
 
 import polyvlm
+from polyvlm.modeling.compiled.step import KernelSteps
 
 from ...helpers import GREEDY, assert_close
 
@@ -17,20 +17,17 @@ def compiled(folder, **options):
     return polyvlm.load(folder, **{"dtype": "float32", "compile": True, "device_map": "cpu"} | options)[0]
 
 
-@contextmanager
-def plain_passes(model):
-    """A mock that counts the decoder's passes in torch. A hook would turn the compiled step off."""
-    decoder = model.get_decoder()
-    with mock.patch.object(decoder, "forward", wraps=decoder.forward) as forward:
-        yield forward
+def kernel_runs():
+    """A mock that counts the steps that the kernel runs."""
+    return mock.patch.object(KernelSteps, "_show", autospec=True, side_effect=KernelSteps._show)
 
 
-def assert_equals_plain(model, inputs, passes=1, **options):
-    """The compiled steps give the plain ones' logits and tokens, and torch has run so many passes."""
+def assert_equals_plain(model, inputs, uses_kernel=True, **options):
+    """`generate` gives the plain logits and tokens, and the kernel runs all steps after the prompt, or none."""
     expected = model.generate(**copy.deepcopy(inputs), **WITH_LOGITS | options, disable_compile=True)
-    with plain_passes(model) as forward:
+    with kernel_runs() as runs:
         actual = model.generate(**copy.deepcopy(inputs), **WITH_LOGITS | options)
-    assert forward.call_count == passes
+    assert runs.call_count == (len(actual.logits) - 1 if uses_kernel else 0)
     assert_close(actual.logits, expected.logits)
     assert actual.sequences.equal(expected.sequences)
     return actual

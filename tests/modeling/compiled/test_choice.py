@@ -1,7 +1,10 @@
 """What `compile=True` does where the C++ step is not to be had, and what it keeps between runs."""
 
+from pathlib import Path
+
 import pytest
 import torch
+from huggingface_hub import cached_assets_path
 from peft import PromptTuningConfig, get_peft_model
 from torch._dynamo.utils import counters
 
@@ -9,7 +12,7 @@ import polyvlm
 from polyvlm.modeling.compiled import build
 
 from ...helpers import GREEDY, assert_close, image, user
-from .common import WITH_EXPERTS, WITH_LOGITS, compiled, with_adapter
+from .common import WITH_EXPERTS, WITH_LOGITS, assert_equals_plain, compiled, with_adapter
 
 
 @pytest.mark.parametrize("name", ["llava-onevision", "intern-s1-moe"])
@@ -40,6 +43,22 @@ def test_the_wait_is_announced_and_the_code_is_kept(onevision, tmp_path, monkeyp
         assert compiled(onevision.folder).compiled_steps
         assert ("Compiling the decoder" in capsys.readouterr().err) == is_first
         assert len(list(tmp_path.glob("polyvlm/compiled/*/*"))) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("needs_compiler")
+@pytest.mark.parametrize(
+    "damage", [lambda code: code[: len(code) // 2], lambda code: code[:9000] + bytes(99) + code[9099:]]
+)
+def test_a_damaged_file_is_built_again(onevision, tmp_path, monkeypatch, capsys, damage):
+    intact = Path(build.library(build.compiler(), build.FLAGS)._name)
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path)
+    (cached_assets_path("polyvlm", "compiled") / intact.name).write_bytes(damage(intact.read_bytes()))
+    capsys.readouterr()
+    for is_first in (True, False):
+        build.library.cache_clear()
+        assert_equals_plain(compiled(onevision.folder), onevision.inputs([user("Hi")]))
+        assert ("Compiling the decoder" in capsys.readouterr().err) == is_first
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from polyvlm.modeling.compiled.choice import compile_decoding
 from ...helpers import GREEDY, Checkpoint, assert_close, count_calls, image, user
 from ...tiny import NAMES, TINY_MODELS
 from ...tiny.base import sizes
-from .common import WITH_EXPERTS, WITH_LOGITS, assert_equals_plain, compiled, plain_passes, with_adapter
+from .common import WITH_EXPERTS, WITH_LOGITS, assert_equals_plain, compiled, kernel_runs, with_adapter
 
 pytestmark = pytest.mark.usefixtures("needs_compiler")
 slow = pytest.mark.slow
@@ -64,9 +64,9 @@ def test_follow_up_turns(dense):
         return [chat.send(turn, logits_processor=watch, **GREEDY, **options) for turn in turns], seen
 
     expected = converse(disable_compile=True)
-    with plain_passes(model) as forward:
+    with kernel_runs() as runs:
         actual = converse()
-    assert (actual[0], forward.call_count) == (expected[0], len(turns))
+    assert (actual[0], runs.call_count) == (expected[0], len(expected[1]) - len(turns))
     assert_close(actual[1], expected[1])
 
 
@@ -165,12 +165,13 @@ def test_a_saved_quantized_checkpoint_and_a_changed_head(onevision, quantize, tm
     expected = model.generate(**inputs, **WITH_LOGITS)
     model.save_pretrained(tmp_path)
     onevision.processor.save_pretrained(tmp_path)
-    with plain_passes(again := compiled(tmp_path)) as forward:
-        assert_close(again.generate(**inputs, **WITH_LOGITS).logits, expected.logits)
-    assert forward.call_count == 1
+    with kernel_runs() as runs:
+        assert_close(compiled(tmp_path).generate(**inputs, **WITH_LOGITS).logits, expected.logits)
+    assert runs.call_count == len(expected.logits) - 1
 
-    with torch.no_grad():
-        model.lm_head.weight[3] = 0
+    model.resize_token_embeddings(20_000, mean_resizing=False)  # A sample of so many weights would miss the edit.
+    model.generate(**inputs, **GREEDY)
+    model.lm_head.weight.data[3] = 0
     assert all(logits[:, 3].eq(0).all() for logits in model.generate(**inputs, **WITH_LOGITS).logits)
 
 
@@ -182,19 +183,19 @@ def test_what_the_kernel_lacks_runs_the_plain_way(onevision):
         {"num_beams": 2},
         {"cache_implementation": "static"},
     ):
-        assert_equals_plain(model, inputs, steps, **options)
+        assert_equals_plain(model, inputs, uses_kernel=False, **options)
     dora = with_adapter(model, LoraConfig(target_modules=r".*language.*q_proj", use_dora=True))
     with pytest.warns(UserWarning, match="such as DoRA. Merge them"):
-        assert_equals_plain(dora, inputs, steps)
+        assert_equals_plain(dora, inputs, uses_kernel=False)
     assert_equals_plain(model := dora.merge_and_unload(), inputs)
 
     calls = count_calls(model.get_decoder().layers[1].mlp)
     with pytest.warns(UserWarning, match="it has hooks"):
-        assert_equals_plain(model, inputs, steps)
+        assert_equals_plain(model, inputs, uses_kernel=False)
     assert len(calls) == 2 * steps
 
 
 def test_each_sequence_keeps_its_own_adapter(onevision):
     adapted, batch = with_adapter(compiled(onevision.folder)), texts(onevision, 2)
     with pytest.warns(UserWarning, match="it has hooks"):
-        assert_equals_plain(adapted, batch, GREEDY["max_new_tokens"], adapter_names=["default", "__base__"])
+        assert_equals_plain(adapted, batch, uses_kernel=False, adapter_names=["default", "__base__"])
