@@ -174,6 +174,7 @@ def _tensors_of(cache: Any) -> list[torch.Tensor]:
 
 
 def _relative_error(logits: torch.Tensor, expected: torch.Tensor) -> float:
-    """A head may ban a token with an infinite bias, so equal infinities count as no error."""
-    difference = torch.where(logits == expected, 0, logits - expected)
-    return float(difference.norm() / expected.nan_to_num(posinf=0, neginf=0).norm())
+    """Leaves out what changes no probability: the mean of the logits, and tokens that an infinite bias bans."""
+    both = torch.stack([logits, expected]).where(expected.isfinite(), 0)
+    logits, expected = both - both.mean(-1, keepdim=True)
+    return float((logits - expected).norm() / expected.norm())

@@ -190,6 +190,12 @@ def test_the_comparison_catches_what_no_check_sees(onevision, inputs, monkeypatc
         assert_close(actual.logits, expected.logits)
 
 
+def test_a_token_that_the_head_bans_passes_the_comparison(used, inputs):
+    head = used.model.lm_head
+    head.bias = nn.Parameter(torch.zeros(head.out_features).index_fill(0, torch.tensor(3), -torch.inf))
+    assert_equals_plain(used.model, inputs)
+
+
 def test_the_plain_step_is_compared_once_for_each_layout(onevision, inputs, monkeypatch):
     model, passes = compiled(onevision.folder), []
     take_media = model.base_model.take_media
