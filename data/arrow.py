@@ -1,94 +1,93 @@
-"""What the `datasets` library reads for us: Parquet, its own folders, and which files make up a split.
+"""What the `datasets` library reads for us: Parquet, its own folders, streams, class labels and the hub's splits.
 
 It is imported where it is needed, since that takes a second.
 """
 
 import glob
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import HfFileSystem, snapshot_download
 
 from ..utils.errors import InputError
+from .values import BadCell, is_filled, parse_list
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+Features = Mapping[str, Any]
 
 
-class ArrowRecords(Sequence[Any]):
-    """The rows of a `datasets.Dataset`, with its media as paths and bytes, and its class labels as their names."""
-
-    def __init__(self, dataset: Any) -> None:
-        self._view, self.fingerprint = dataset.with_format(None), dataset._fingerprint  # A view has its own features.
-        self._classes = {key: one.names for key, one in dataset.features.items() if hasattr(one, "int2str")}
-        features = [self._view.info.features]
-        while features:
-            feature = features.pop()
-            if isinstance(feature, dict | list):
-                features += feature.values() if isinstance(feature, dict) else feature
-            elif hasattr(feature, "feature"):
-                features.append(feature.feature)
-            elif type(feature).__name__ in ("Image", "Video", "Audio"):
-                feature.decode = False
-
-    def __len__(self) -> int:
-        return len(self._view)
-
-    def __getitem__(self, index: Any) -> Any:
-        row = self._view[index]
-        # A split whose labels are withheld has -1.
-        return row | {key: None if row[key] in (None, -1) else names[row[key]] for key, names in self._classes.items()}
+def stop_decoding(feature: object, kinds: tuple[str, ...] = ("Image", "Video", "Audio", "Pdf", "Nifti")) -> None:
+    """Make `datasets` give the media in `feature` as paths and bytes."""
+    if isinstance(feature, Mapping):
+        for member in feature.values():
+            stop_decoding(member, kinds)
+    elif hasattr(feature, "feature"):
+        stop_decoding(feature.feature, kinds)
+    elif hasattr(feature, "decode") and type(feature).__name__ in kinds:
+        feature.decode = False
 
 
-def open_parquet(path: Path, features: Any = None) -> Sequence[Any]:
+def is_class_label(feature: object) -> bool:
+    return is_class_label(feature.feature) if hasattr(feature, "feature") else hasattr(feature, "int2str")
+
+
+def with_class_names(value: object, feature: Any) -> Any:
+    """`value` with each class label's name in the place of its number. A withheld label, -1, becomes None."""
+    if isinstance(value, Mapping) and isinstance(feature, Mapping):
+        return {key: with_class_names(member, feature.get(key)) for key, member in value.items()}
+    if not is_class_label(feature) or not is_filled(value):
+        return value
+    if hasattr(feature, "feature"):
+        listed = parse_list(value)
+        return [with_class_names(member, feature.feature) for member in listed] if isinstance(listed, list) else value
+    number = str(value).removesuffix(".0")
+    if number.isdecimal() and int(number) < len(feature.names):
+        return feature.names[int(number)]
+    return None if number == "-1" else value if value in feature.names else BadCell(f"{value}, which is not a class")
+
+
+def open_parquet(path: Path) -> "Dataset | list[object]":
     from datasets import Dataset
     from pyarrow import ArrowException, parquet
 
     try:
-        if not parquet.read_metadata(path).num_rows:
-            return []
+        has_rows = parquet.read_metadata(path).num_rows
     except (ArrowException, OSError) as error:
         raise InputError(f"{path} cannot be read as Parquet ({error}). The file may be cut off.") from error
-    return ArrowRecords(Dataset.from_parquet(glob.escape(str(path)), features=features))
+    return Dataset.from_parquet(glob.escape(str(path))) if has_rows else []
 
 
-def is_saved(folder: Path) -> bool:
-    """Whether `save_to_disk` wrote `folder`."""
-    return (folder / "dataset_dict.json").is_file() or (
+def saved_splits(folder: Path) -> "dict[str, Dataset]":
+    """The splits that `save_to_disk` wrote to `folder`, if it did."""
+    if not (folder / "dataset_dict.json").is_file() and not (
         (folder / "state.json").is_file() and any(folder.glob("*.arrow"))
-    )
-
-
-def open_saved(folder: str, split: str | None) -> ArrowRecords:
+    ):
+        return {}
     from datasets import load_from_disk
 
-    saved = load_from_disk(folder)
-    splits = saved if isinstance(saved, dict) else {str(saved.split or "train"): saved}
-    return ArrowRecords(splits[_choose(folder, splits, split)])
+    saved = load_from_disk(str(folder))
+    return saved if isinstance(saved, dict) else {str(saved.split or "train"): saved}
 
 
-def find_split(name: str, subset: str | None, split: str | None) -> tuple[Path, list[Path], Any]:
-    """The folder that `name` is or is downloaded to, the files of the split, and the features that its card states."""
+def hub_splits(name: str, subset: str | None) -> tuple[dict[str, list[str]], Features]:
+    """The addresses of each split's files, and the features that the dataset's card declares."""
     from datasets import load_dataset_builder
 
-    is_local = Path(name).is_dir()
     try:
-        builder = load_dataset_builder(str(Path(name).resolve()) if is_local else name, subset)
-        splits = {str(key): files for key, files in builder.config.data_files.items()}
+        builder = load_dataset_builder(name, subset)
+        return {str(split): files for split, files in builder.config.data_files.items()}, builder.info.features or {}
     except (OSError, ValueError, AttributeError) as error:
-        what = "a folder" if is_local else "no file or folder, and was tried as a dataset on the hub"
-        raise InputError(f"{name} is {what}, but no data could be read from it: {error}") from error
-    files = splits[_choose(name, splits, split)]
-    if is_local:
-        return Path(name).resolve(), list(map(Path, files)), builder.info.features
-    remote: list[Any] = [HfFileSystem().resolve_path(file) for file in files]
+        raise InputError(f"{name} is no file or folder, and could not be read from the hub: {error}") from error
+
+
+def download(name: str, addresses: list[str]) -> tuple[Path, list[Path]]:
+    """The folder that a dataset is downloaded to, and the files with those `addresses` in it."""
+    remote: list[Any] = [HfFileSystem().resolve_path(address) for address in addresses]
     paths = [file.path_in_repo for file in remote]
     # Parquet holds its media. Any other table may name files anywhere in the repository.
     wanted = list(map(glob.escape, paths)) if all(path.endswith(".parquet") for path in paths) else None
     folder = Path(snapshot_download(name, repo_type="dataset", revision=remote[0].revision, allow_patterns=wanted))
-    return folder, [folder / path for path in paths], builder.info.features
-
-
-def _choose(name: str, splits: Collection[str], split: str | None) -> str:
-    if split in splits or (split is None and len(splits) == 1):
-        return split or next(iter(splits))
-    problem = "has several splits" if split is None else f"has no split {split!r}"
-    raise InputError(f"{name} {problem}. Name one of {', '.join(splits)}, as in {name}:{next(iter(splits))}.")
+    return folder, [folder / path for path in paths]

@@ -3,35 +3,33 @@
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch.utils.data import DataLoader, Dataset
 
 from ..processors.core.messages import parse_messages, sources_of
 from ..processors.core.sequences import TokenSequence
-from ..processors.core.unread import is_file, leaves
 from ..utils.errors import InputError, located
 from .dataset import Examples, has_no_break_space
 from .layouts import Example, all_messages
+from .media_files import is_file
+from .values import leaves
 
 Encode = Callable[[Example], Sequence[TokenSequence]]  # The sequences that training makes of an example.
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Some of a dataset's examples, with `options` for the processor where an example does not set them itself."""
+    """The examples of a dataset that have the given indices."""
 
     examples: Examples
     indices: Sequence[int]
-    options: dict[str, Any]
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __getitem__(self, position: int) -> Example:
-        example = self.examples[self.indices[position]]
-        return example | {"chat_template_kwargs": self.options | example.get("chat_template_kwargs", {})}
+        return self.examples[self.indices[position]]
 
 
 class Finding(NamedTuple):
@@ -72,7 +70,7 @@ class _Trials(Dataset[Finding]):
         items = [item for sequence in used for item in sequence.items]
         modalities = frozenset(modality for item in items for modality in item.modalities)
         values = sum(tensor.numel() for item in items for tensor in item.tensors.values())
-        size = (sum(len(one.ids) for one in used), sum(sum(one.in_reply) for one in used), values)
+        size = (sum(len(sequence.ids) for sequence in used), sum(sum(sequence.in_reply) for sequence in used), values)
         longest = max(len(sequence.ids) for sequence in whole)
         return Finding(index, None, longest, modalities, has_no_break_space(example), media_checksum(example), size)
 
@@ -89,4 +87,4 @@ def media_checksum(example: Example) -> int:
 
 def media_paths(example: Example) -> list[str]:
     sources = leaves([source for _, source in sources_of(parse_messages(all_messages(example)))])
-    return [name for name in sources if isinstance(name, str) and is_file(name, Path())]
+    return [name for name in sources if isinstance(name, str) and is_file(name)]

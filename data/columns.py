@@ -1,149 +1,220 @@
-"""Which columns of a table hold the question, the reply and the media."""
+"""Deciding, once for a whole table, which role each of its columns has."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
 
 from ..configs.base import MEDIA_KEYS, TOKEN_TYPES
-from ..processors.core.unread import leaves, modality_of
+from ..processors.core.messages import as_flag
+from ..processors.media.sources import describe
 from ..utils.errors import InputError
-from .turns import CONVERSATION_KEYS, HISTORY_KEY, PAIR_HINT, QUESTION_KEYS, REPLY_KEYS, SYSTEM_KEY, keyword
+from .media_files import is_file, modality_of
+from .roles import MEDIA_ROLES, NAMES, PAIR_ROLES, QUESTION_KEYS, ReadOptions, matching
+from .turns import role_of
+from .values import Fields, as_list, is_filled, is_within, keyword, leaves, parse_list
 
-ColumnNames = str | list[str] | Mapping[str, str | Sequence[str]]
-Columns = dict[str, list[str]]  # For each of `ROLES` that is in use, its columns under their lower-case names.
-
-MEDIA_ROLES = (*TOKEN_TYPES, "file")  # A `file` is of whichever modality each row names.
-PAIR_ROLES = ("chosen", "rejected")
-ROLES = ("prompt", "response", *PAIR_ROLES, "system", "choices", *MEDIA_ROLES, "ignore")
-_SYNONYMS = {"question": "prompt", "answer": "response", "completion": "response", "options": "choices", **MEDIA_KEYS}
-_FILE = r"(_?(path|file|file_?name|file_?path|url|name)s?)?(_?\d+)?"
-# The usual names besides those of the JSON layouts, with underscores for spaces and hyphens.
-_USUAL = {
-    "prompt": r"questions|problem|user|(question|prompt|input)_text",
-    "response": r"answers|responses|reply|assistant|(label|class|category)(_name)?|target|ground_?truth|gt|references?"
-    r"|captions?|transcript(ion)?|sentence|solution|expected(_answer|_output)?|(correct|gold)_answer"
-    r"|(answer|response|output|target)_text",
-    "image": rf"(image|img|picture|photo)s?{_FILE}",
-    "video": rf"videos?{_FILE}",
-    "audio": rf"(audio|sound|wav|recording)s?{_FILE}",
-    "file": r"(\w+_)?file_?names?|(file|path|file_?path|url|media)s?",
-    "choices": r"choices|options",
-}
-_OPTION = re.compile(r"((option|choice)_?)?([a-j])")
+_SAMPLED = 10  # Filled cells of each column.
 
 
-def parse_columns(columns: ColumnNames | None) -> Columns:
-    """`columns` is a dict, or a text such as "prompt=q,response=a". A role may be given several columns."""
-    pairs: Iterable[tuple[str, Any]]
-    if isinstance(columns, str | list):
-        text = columns if isinstance(columns, str) else ",".join(columns)
-        pairs = (entry.partition("=")[::2] for entry in text.split(",") if entry.strip())
-    else:
-        pairs = (columns or {}).items()
-    parsed: Columns = {}
-    for key, value in pairs:
-        role = _SYNONYMS.get(keyword(key), keyword(key))
-        names = [keyword(name) for name in (value if isinstance(value, list | tuple) else [value])]
-        if role not in ROLES or not all(names):
-            raise InputError(
-                f"`columns` has {key.strip()!r} with {value!r}. Write a role and then its column, as in "
-                f"prompt=q,response=a. The roles are: {', '.join(ROLES)}."
+class Columns:
+    """A table's `names` as they are written, their `roles`, and those of the roles that `--columns` has `named`."""
+
+    def __init__(self, records: Iterable[object], options: ReadOptions, root: Path, is_table: bool = False) -> None:
+        self.names: dict[str, str] = {}
+        self._sample: list[Fields] = []
+        counts: Counter[str] = Counter()
+        for record in (record for record in records if isinstance(record, Mapping)):
+            self.names |= {keyword(key): key for key in record}
+            row = {keyword(key): value for key, value in record.items() if is_filled(value)}
+            if any(counts[name] < _SAMPLED for name in row):
+                self._sample.append(row)
+                counts.update(row.keys())
+        self.roles = options.roles_among(self.names)
+        self.named = dict(self.roles)
+        self._find_question(options)
+        self._find_reply(options)
+        self._find_media(root, is_table)
+        if self._sample:
+            self._check(options, is_table)
+            ignored = {*self.roles.get("ignore", ()), *(key for key in MEDIA_KEYS if MEDIA_KEYS[key] in self.named)}
+            rows = [{name: cell for name, cell in row.items() if name not in ignored} for row in self._sample]
+            refuse_unused_media(rows, self.free, root)
+        self._sample = []  # It may hold whole files.
+
+    @property
+    def free(self) -> list[str]:
+        """The columns that have no role. A name that begins with an underscore asks for none."""
+        taken = set(leaves(self.roles))
+        return [name for name in self.names if name not in taken and (name[:1] != "_" or name == "_references")]
+
+    def _find_question(self, options: ReadOptions) -> None:
+        has_question = options.prompt or "prompt" in self.roles or self._candidates("prompt")
+        self._assign("messages", [name for name in self._candidates("messages") if name != "texts" or not has_question])
+        rows = [row for row in self._sample if row.keys().isdisjoint(self.roles.get("messages", ()))]
+        questions = self._candidates("prompt", rows)
+        self._assign("prompt", sorted(questions, key=[*QUESTION_KEYS, *questions].index))
+        lettered = self._lettered()
+        if rows and (choices := self._candidates("choices", rows)[:1] or lettered * self._are_options(lettered)):
+            self.roles.setdefault("choices", choices)
+        for role in ("system", "chat_template_kwargs"):
+            self._assign(role, self._candidates(role))
+        for role in ("history", "tools"):  # These hold lists. A column of text with such a name means something else.
+            self._assign(role, [name for name in self._candidates(role) if not any(map(_is_prose, self._cells(name)))])
+
+    def _find_reply(self, options: ReadOptions) -> None:
+        for role in (role for role in NAMES if role.startswith(PAIR_ROLES) and options.purpose == "dpo"):
+            self._assign(role, self._candidates(role))
+        conversations = self.roles.get("messages", [])
+        replies = self._candidates("response", [row for row in self._sample if not _is_answered(row, conversations)])
+        if "text" in self.free and not conversations and "prompt" not in self.roles:
+            replies.append("text")
+        if options.purpose == "predict" or "chosen" in self.roles:
+            self.roles["ignore"] = [*self.roles.get("ignore", ()), *self.roles.pop("response", replies)]
+        else:
+            self._assign("response", replies)
+            self._assign("_references", self._candidates("_references"))
+        if options.purpose != "predict" and (marks := list(filter(self._is_loss_mark, self.free))):
+            self.roles["loss mark"] = marks
+
+    def _find_media(self, root: Path, is_table: bool) -> None:
+        # Conversations in JSON have their media under their layout's keys. Any other name for it is a description.
+        has_usual_names = is_table or "messages" not in self.roles
+        for modality in TOKEN_TYPES:
+            names = (
+                name for pattern in NAMES[modality][: 1 + has_usual_names] for name in matching(pattern, self.free)
             )
-        parsed[role] = [*parsed.get(role, ()), *names]
-    for role in ("response", "system", *PAIR_ROLES):
-        if len(parsed.get(role, ())) > 1:
-            raise InputError(f"`columns` names {parsed[role]} as the {role}. Name one.")
-    return parsed
+            self._assign(modality, list(dict.fromkeys(names)))
 
+        def holds_files(name: str) -> bool:
+            """A column such as `url`, `path` or `document` often holds something else."""
+            cells = leaves(list(map(parse_list, self._cells(name))))
+            return any(modality_of(cell, root) or (name == "file" and is_file(cell, root)) for cell in cells)
 
-def is_known(given: Columns, name: str) -> bool:
-    """Whether a column called `name` would be read."""
-    name = keyword(name)
-    listed = (*CONVERSATION_KEYS, *QUESTION_KEYS, *REPLY_KEYS, *PAIR_ROLES, "text", *leaves(given))
-    is_usual = any(_named(role, [name]) for role in _USUAL)
-    return name in listed or is_usual or bool(SYSTEM_KEY.fullmatch(name) or HISTORY_KEY.fullmatch(name))
+        self._assign("document", list(filter(holds_files, self._candidates("document"))))
+        if has_usual_names and self.roles.keys().isdisjoint(MEDIA_ROLES):
+            stored = [name for name in self.free if any(isinstance(leaf, bytes) for leaf in leaves(self._cells(name)))]
+            self._assign("file", list(filter(holds_files, [*stored, *self._candidates("file")]))[:1])
 
+    def _candidates(self, role: str, rows: Sequence[Fields] | None = None) -> list[str]:
+        """The free columns that are named for `role`, except for those that are filled only outside `rows`."""
+        rows = self._sample if rows is None else rows
+        names = [name for name in self.free if any(name in row for row in rows) or not self._cells(name)]
+        return next(filter(None, (matching(pattern, names) for pattern in NAMES[role][: 2 if rows else 1])), [])
 
-def find_columns(
-    sample: Sequence[Mapping[str, Any]], given: Columns, has_prompt: bool, needs_reply: bool, is_table: bool, root: Path
-) -> Columns:
-    """`given`, and what the names and the values in a `sample` of the records say about the other roles.
+    def _assign(self, role: str, names: list[str]) -> None:
+        """Columns share a role if no row fills two of them, as in a file of several layouts."""
+        for name in () if role in self.roles else names:
+            earlier = self.roles.setdefault(role, [])
+            overlaps = [(row[name], row[other]) for other in earlier for row in self._sample if {name, other} <= {*row}]
+            is_addition = name[-1].isdigit() or (name == "input" and "instruction" in earlier)  # Alpaca's layout.
+            repeats = all(
+                is_within(*cells) if role == "prompt" else str(cells[0]) == str(cells[1]) for cells in overlaps
+            )
+            if is_addition or not overlaps:
+                earlier.append(name)
+            elif role not in TOKEN_TYPES and not repeats:
+                raise InputError(f"each of its columns {names} could hold the {role}. Pass `--columns {role}=NAME`.")
 
-    It is decided once for a source, so that a row with an empty reply does not fall back on another column.
-    """
-    values: dict[str, list[Any]] = {}
-    for key, value in (pair for record in sample for pair in record.items()):
-        values.setdefault(keyword(key), []).append(value)
-    if is_table and (missing := [name for name in leaves(given) if name not in values]):
-        raise InputError(f"it has no column `{missing[0]}`. Its columns are {list(values)}.")
-    free = [name for name in values if name not in leaves(given) and not name.startswith("_")]
-    is_conversation = any(key in free for key in CONVERSATION_KEYS)
-    if is_conversation and has_prompt:
-        raise InputError("it holds whole conversations, so `--prompt` has no place in them. Leave it out.")
-    found = _find_media(free, values, given, root) if is_table or not is_conversation else {}
-    if is_conversation:
-        return found | given
+    def _cells(self, name: str) -> list[object]:
+        return [row[name] for row in self._sample if name in row]
 
-    questions = given.get("prompt") or [name for name in free if name in QUESTION_KEYS]
-    if not questions and (questions := _named("prompt", free)):
-        found["prompt"] = _only(questions, "prompt")
-    if has_prompt and questions and "prompt" not in given:
-        raise InputError(
-            f"it has questions in `{questions[0]}`, and `--prompt` gives another. Leave out `--prompt`, or pass "
-            f"`--columns ignore={questions[0]}`, or `--columns prompt={questions[0]}` to ask both."
+    def _lettered(self) -> list[str]:
+        """The columns `a`, `b` and so on, or `option_a` or `choice_1` and so on."""
+        by_label = {name[-1]: name for name in matching(r"(option|choice)_?[a-j1-9]|[a-j]", self.free)}
+        labels = max(
+            (list(takewhile(by_label.__contains__, labels)) for labels in ("abcdefghij", "123456789")), key=len
         )
-    replies = given.get("response") or [name for name in free if name in REPLY_KEYS]
-    if "response" not in given and (questions or has_prompt):
-        text = ["text"] if "text" in free and not questions else []  # It could be a caption, or what is asked about.
-        if not replies or text:
-            replies = [*(replies or _named("response", free)), *text]
-            found |= {"response": _only(replies, "response")} if replies and (needs_reply or text) else {}
-    if is_table and not (questions or has_prompt):
-        raise InputError(
-            f"none of its columns {list(values)} is known to hold the question. Name it with `--columns prompt=NAME`, "
-            "or give one question for all rows with `--prompt`."
-        )
-    if is_table and needs_reply and not replies:
-        raise InputError(
-            f"none of its columns {list(values)} is known to hold the reply. Name it with `--columns response=NAME`."
-            + PAIR_HINT * ("rejected" in values)
-        )
-    letters = {option[3]: name for name in free if (option := _OPTION.fullmatch(_plain(name)))}
-    lettered = [letters[letter] for letter in sorted(letters)] if {"a", "b"} <= letters.keys() else []
-    choices = _named("choices", free)[:1] or lettered
-    return found | ({"choices": choices} if choices else {}) | given
+        return [by_label[label] for label in labels] if len(labels) > 1 else []
+
+    def _are_options(self, lettered: list[str]) -> bool:
+        """Two or three small letters are as likely to be the names of variables."""
+        return len(lettered) > 3 or any(self.names[name] not in ("a", "b", "c") for name in lettered)
+
+    def _is_loss_mark(self, name: str) -> bool:
+        """Whether the column says which examples are bad, as in the KTO layouts of TRL, ms-swift and LLaMA-Factory."""
+        is_conversation = "messages" in self.roles
+        if name != "label":
+            return name == "kto_tag" or (is_conversation and name in ("weight", "loss", "loss_scale", "train"))
+        labels = self._cells(name)
+        if "completion" in self.roles.get("response", ()):
+            is_class = list(map(str, labels)) == list(map(str, self._cells("completion")))
+            return not is_class and None not in map(as_flag, labels)
+        return is_conversation and set(map(keyword, labels)) <= {"true", "false"}
+
+    def _check(self, options: ReadOptions, is_table: bool) -> None:
+        roles, columns = self.roles, list(self.names.values())
+        is_conversation, is_pairs = "messages" in roles, options.purpose == "dpo"
+        optional = ("ignore", "response") if options.purpose == "predict" else ("ignore",)
+        named = leaves([names for role, names in options.columns.items() if role not in optional])
+        if (missing := [name for name in named if name not in self.names]) and (is_table or not is_conversation):
+            raise InputError(f"it has no column `{missing[0]}`. Its columns are {columns}.")
+        if options.prompt and is_conversation:
+            raise InputError("it holds whole conversations, so `--prompt` has no place in them. Leave it out.")
+        if options.prompt and "prompt" in roles and "prompt" not in self.named:
+            name = roles["prompt"][0]
+            raise InputError(
+                f"it has questions in `{name}`, and `--prompt` gives another. Leave out `--prompt`, or pass "
+                f"`--columns ignore={name}`, or `--columns prompt={name}` to ask both."
+            )
+        unknown = f"none of its columns {columns} is known to hold"
+        if not (is_conversation or "prompt" in roles):
+            if not (options.prompt or options.task_prompt or is_pairs):
+                raise InputError(f"{unknown} the question. Pass `--columns prompt=NAME`, or `--prompt` for all rows.")
+            if (options.prompt or not is_pairs) and roles.keys().isdisjoint(MEDIA_ROLES):
+                raise InputError(f"{unknown} media for the prompt to ask about. Pass `--columns file=NAME`.")
+        if options.purpose in ("train", "eval") and not (is_conversation or "response" in roles):
+            hint = " To learn from `chosen` and `rejected`, pass `--method dpo`." * ("rejected" in self.names)
+            raise InputError(f"{unknown} the reply. Pass `--columns response=NAME`.{hint}")
+        answers = {keyword(cell) for name in roles.get("response", ()) for cell in self._cells(name)}
+        if answers and "choices" not in roles and answers <= set(lettered := self._lettered()):
+            choices = ",".join(f"choices={name}" for name in lettered)
+            raise InputError(f"its columns {lettered} may be options. Pass `--columns {choices}`, or `ignore` them.")
+        texts = leaves([self._cells(name) for name in leaves([roles.get("prompt"), roles.get("response")])])
+        has_tags = is_conversation or any(re.search("<bbox>|<ref-object>", str(text)) for text in texts)
+        if "objects" in self.free and self._cells("objects") and has_tags:
+            raise InputError(
+                "its `objects` are ms-swift's boxes for the tags <ref-object> and <bbox>, which are not filled in. "
+                "Write the names and the boxes into the text, or pass `--columns ignore=objects`."
+            )
 
 
-def _find_media(free: list[str], values: dict[str, list[Any]], given: Columns, root: Path) -> Columns:
-    """Media in any further column is refused with its example, unless it is the same file."""
-    found: Columns = {}
-    for modality in TOKEN_TYPES.keys() - given.keys():
-        names = _named(modality, free)
-        numbered = [name for name in names if name[-1].isdigit()]
-        own = [name for name in names if name in MEDIA_KEYS]
-        if names and len(own) < 2:
-            found[modality] = [*(own or [name for name in names if name not in numbered])[:1], *numbered]
-    if not found and given.keys().isdisjoint(MEDIA_ROLES):
-        stored = [name for name in free if any(isinstance(leaf, bytes) for leaf in leaves(values[name]))]
-        names = [name for name in (*stored, *_named("file", free)) if _has_media(values[name], root)]
-        found |= {"file": names[:1]} if names else {}
-    return found
+def refuse_unused_media(rows: Sequence[Mapping[str, object]], unused: Collection[str], root: Path = Path()) -> None:
+    """Refuse any `unused` column in which most cells hold media that the rest of their row does not."""
+    for name in (name for name in unused if name[:1] != "_"):
+        lost = [_lost_media(name, row, unused, root) for row in rows if is_filled(row.get(name))]
+        if 2 * lost.count(None) < len(lost):
+            raise InputError(
+                f"its `{name}` would be ignored, and holds the {next(filter(None, lost))}. To use it, pass "
+                f"`--columns file={name}`. Otherwise pass `--columns ignore={name}`, or rename it to `_{name}`."
+            )
 
 
-def _has_media(values: list[Any], root: Path) -> bool:
-    return any(modality_of(leaf, root) for leaf in leaves(values))
+def _lost_media(name: str, row: Mapping[str, object], unused: Collection[str], root: Path) -> str | None:
+    """A description of media that the cell `name` holds and that no used cell of the row does."""
+    for value in leaves(parse_list(row[name])):
+        if not (modality := modality_of(value, root)):
+            continue
+        cells = leaves([parse_list(cell) for key, cell in row.items() if key not in unused and key[:1] != "_"])
+        used = [piece for cell in cells for piece in (re.split("[<>]", cell) if isinstance(cell, str) else [cell])]
+        has_media = any(modality_of(source, root) for source in used)
+        if is_file(value, root):
+            is_lost = not any(is_file(file, root) and (root / file).samefile(root / value) for file in used)
+        elif isinstance(value, str) and "." in value and not value.startswith("data:"):
+            # A URL, or the name of a missing file. Beside other media it only says where that came from.
+            is_lost = not has_media and modality != "document" and " " not in value.strip()
+        else:
+            is_lost = not any(value is source or (isinstance(source, bytes) and source == value) for source in used)
+        if is_lost and not (name == "metadata" and has_media):
+            return f"{modality} {describe(value)}"
+    return None
 
 
-def _named(role: str, names: Iterable[str]) -> list[str]:
-    return [name for name in names if re.fullmatch(_USUAL[role], _plain(name))]
+def _is_answered(row: Fields, conversations: list[str]) -> bool:
+    last_turns = [turn for name in conversations if name in row for turn in as_list(parse_list(row[name]))[-1:]]
+    return any(role_of(turn) in ("assistant", None) for turn in last_turns)
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name)
-
-
-def _only(names: list[str], role: str) -> list[str]:
-    if len(names) > 1:
-        raise InputError(f"each of its columns {names} could hold the {role}. Name one with `--columns {role}=NAME`.")
-    return names
+def _is_prose(cell: object) -> bool:
+    return isinstance(cell, str) and not cell.lstrip().startswith("[")

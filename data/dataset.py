@@ -1,6 +1,7 @@
 """`read_dataset`: a user's training set as examples for `ChatCollator`."""
 
 import hashlib
+import logging
 import os
 import warnings
 from bisect import bisect_right
@@ -9,23 +10,25 @@ from contextlib import suppress
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any, overload
 
-from ..configs.base import MEDIA_KEYS
-from ..utils.errors import InputError, located
-from .columns import PAIR_ROLES, ColumnNames, Columns, find_columns, is_known, parse_columns
-from .layouts import Example, all_messages, read_example
-from .pairs import chosen_record, columns_of_sides, read_pair
-from .rows import read_row
+from ..processors.core.task import Task
+from ..processors.media.document import Pages, parse_pages
+from ..utils.errors import InputError, located, printable
+from .answers import ANSWER_FORMATS, READINGS, Options, find_answer_format
+from .arrow import is_class_label, stop_decoding
+from .columns import Columns
+from .layouts import Example, RowReader, all_messages
+from .pairs import read_pair
+from .roles import PAIR_ROLES, ColumnNames, Purpose, ReadOptions, parse_columns
 from .sources import Source, absolute_name, open_sources
-from .turns import CONVERSATION_KEYS, fields_of, keyword
+from .values import keyword, leaves
 
 MOST_ERRORS_SHOWN = 20
-_SAMPLED = 50  # Records that show which columns a source has.
-_LARGE = (*CONVERSATION_KEYS, *MEDIA_KEYS)  # Their names say all, and their values may hold whole files.
+_MOST_FILES_SHOWN = 10
 OneSource = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 DataSource = OneSource | Sequence[OneSource]
-Purpose = Literal["train", "eval", "predict", "dpo"]
+logger = logging.getLogger(__name__)
 
 
 def read_dataset(
@@ -36,17 +39,25 @@ def read_dataset(
     prompt: str | None = None,
     split: str | None = None,
     require_reply: bool = True,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    answer_format: str | None = None,
+    pages: Pages = None,
 ) -> Sequence[Example]:
     """Read and check a table, or conversations in the layout of transformers, TRL, OpenAI, ms-swift and others.
 
     Args:
-        path: A CSV, TSV, Parquet, JSON or JSONL file, a folder, a dataset's hub id, a `datasets.Dataset`, a
+        path: A CSV, TSV, Excel, Parquet, JSON or JSONL file, a folder, a dataset's hub id, a `datasets.Dataset`, a
             `DataFrame` or a list of records. A list of several such sources is joined.
         media_root: Where relative media paths start. The default is the file's folder, or the working directory.
         columns: The columns whose names are not the usual ones, as in `{"prompt": "q", "response": "a"}`.
         prompt: One question for all rows.
         split: The split of a folder or of a dataset on the hub.
-        require_reply: False reads examples for `predict`, which need no reply.
+        require_reply: False reads examples for `predict`. They keep their replies only if all of them have one.
+        encoding: The encoding of a file that is not in UTF-8 or UTF-16, such as "cp1252".
+        sheet: The sheet of a workbook.
+        answer_format: What the answers to multiple-choice questions are: "letter", "text", "index0" or "index1".
+        pages: The pages of each PDF or TIFF, such as "1-3,5".
 
     Returns:
         The examples, with `messages` for `ChatCollator` and `predict`. If any is bad, one `InputError` lists those.
@@ -54,21 +65,13 @@ def read_dataset(
     Example:
         >>> examples = polyvlm.read_dataset("receipts.csv", columns={"response": "total"}, prompt="What is the total?")
     """
-    examples = Examples(path, media_root, columns, prompt, split, "train" if require_reply else "predict")
-    errors, with_odd_spaces = [], []
-    for index in range(len(examples)):
-        try:
-            if has_no_break_space(examples[index]):
-                with_odd_spaces.append(index)
-        except InputError as error:
-            errors.append(str(error))
-    if len(errors) == 1:
-        raise InputError(errors[0])
-    if errors:
-        raise InputError(f"{len(errors):,} of {len(examples):,} examples are bad:\n{list_errors(errors)}")
-    if with_odd_spaces and require_reply:
-        warnings.warn(no_break_note(examples, with_odd_spaces), stacklevel=2)
-    return examples
+    options: dict[str, Any] = {"encoding": encoding, "sheet": sheet, "answer_format": answer_format, "pages": pages}
+    read = partial(Examples, path, media_root, columns, prompt, split, **options)
+    if require_reply:
+        return _checked(read("train"))
+    with suppress(InputError):
+        return _checked(read("eval"), is_learned=False)
+    return _checked(read("predict"), is_learned=False)
 
 
 class Examples(Sequence[Example]):
@@ -83,32 +86,28 @@ class Examples(Sequence[Example]):
         split: str | None = None,
         purpose: Purpose = "train",
         *,
-        task: object = None,
+        task: Task | None = None,
         encoding: str | None = None,
         sheet: str | None = None,
         answer_format: str | None = None,
-        pages: str | None = None,
+        pages: Pages = None,
     ) -> None:
-        if prompt is not None and not prompt.strip():
-            raise InputError("`--prompt` is empty. Give a question, or leave it out.")
-        named, given = data if _is_several(data) else [data], parse_columns(columns)
-        if purpose != "dpo" and (role := next((role for role in PAIR_ROLES if role in given), None)):
-            raise InputError(f"`columns` names the {role} reply, which only `--method dpo` reads. Leave it out.")
-        self._sources = [source for one in named for source in open_sources(one, split, partial(is_known, given))]
-        self._prompt, self._purpose, self._given = prompt, purpose, given
-        self.name = ", ".join(os.fspath(one) if isinstance(one, str | os.PathLike) else "the dataset" for one in named)
-        self.file = _identity(named, self._sources)
-        self.files = [Path(source.name) for source in self._sources if os.path.isfile(source.name)]
-        for source in self._sources:
-            source.folder = (source.folder if media_root is None else Path(media_root).expanduser()).resolve()
-            if not source.folder.is_dir():
-                raise InputError(
-                    f"the media root {source.folder} is not a folder. Name the one that media paths start from."
-                )
-            if not len(source.records):
-                raise InputError(f"{source.name} is empty: it has no examples. Check that it was written completely.")
-        self._columns = [self._find_columns(source, given) for source in self._sources]
+        roles = parse_columns(columns)
+        if purpose == "dpo" and "response" in roles:
+            roles.setdefault("chosen", roles.pop("response"))
+        options = ReadOptions(purpose, roles, prompt, *_task_defaults(task), encoding, sheet, pages)
+        _check_options(options, answer_format)
+        named = data if _is_several(data) else [data]
+        datasets = [open_sources(entry, split, options) for entry in named]
+        self._sources = [source for sources in datasets for source in sources]
+        self._readers = [
+            reader for sources in datasets for reader in _readers(sources, options, media_root, answer_format)
+        ]
         self._starts = [0, *accumulate(len(source.records) for source in self._sources)]
+        names = (os.fspath(entry) if isinstance(entry, str | os.PathLike) else "the dataset" for entry in named)
+        self.name, self.file = ", ".join(names), _identity(named, self._sources)
+        self.files = [source.path for source in self._sources if source.path]  # The tables that were read.
+        self.has_questions = any("prompt" in reader.columns.roles for reader in self._readers)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -120,52 +119,27 @@ class Examples(Sequence[Example]):
     def __getitem__(self, index: int | slice) -> Example | list[Example]:
         selected = range(len(self))[index]
         if isinstance(selected, range):
-            return [self[one] for one in selected]
+            return [self[position] for position in selected]
         with located(self.place(selected)):
             return self._read(selected)
 
-    def each(self, indices: Iterable[int]) -> Iterator[tuple[str, Example | InputError]]:
-        """For each index the place, and the example or what is wrong with it."""
-        return (_attempt(self.place(index), partial(self._read, index)) for index in indices)
-
-    def describe(self) -> str:
-        """The role of each column."""
-        roles = (f"{role}={name}" for columns in self._columns for role, names in columns.items() for name in names)
-        return f"{self.name}: {len(self):,} examples. Columns: {', '.join(roles) or 'the usual ones'}."
-
-    @property
-    def has_questions(self) -> bool:
-        """Whether a column of questions is read, so that a `prompt` goes before each of them."""
-        return any("prompt" in columns for columns in self._columns)
-
-    def class_of(self, index: int) -> str | None:
-        """The class of example `index`, if its reply is a class label."""
-        [column] = self._columns[self._locate(index)[0]].get("response", [None])
-        return str(self.record(index).get(column)) if column in ("label", "class", "category") else None
-
-    def record(self, index: int) -> Any:
-        """Example `index` as its source has it."""
-        number, position = self._locate(index)
-        return self._sources[number].records[position]
-
-    def _locate(self, index: int) -> tuple[int, int]:
-        """The number of the source that has example `index`, and the example's position there."""
-        number = bisect_right(self._starts, index) - 1
-        return number, index - self._starts[number]
-
-    def _read(self, index: int) -> Example:
-        number, _ = self._locate(index)
-        root, scored = self._sources[number].folder, self._purpose in ("eval", "predict")
-
-        def read(record: Any) -> Example:
-            fields = read_row(record, self._columns[number], self._prompt, scored, root)
-            return read_example(fields, root, self._purpose != "predict")
-
-        record = self.record(index)
-        return read_pair(record, self._given, read) if self._purpose == "dpo" else read(record)
-
     def __repr__(self) -> str:
         return f"<{len(self):,} examples of {self.name}>"
+
+    @property
+    def column_arguments(self) -> list[str] | None:
+        """The `--columns` that are in force, be they the caller's or the task's, without those of DPO's pairs."""
+        named = [pair for reader in self._readers for pair in reader.columns.named.items() if pair[0] not in PAIR_ROLES]
+        return list(dict.fromkeys(f"{role}={name}" for role, names in named for name in names)) or None
+
+    def each(self, indices: Iterable[int]) -> Iterator[tuple[str, Example | InputError]]:
+        """Yield the place of each example, with the example or its error."""
+        return (_attempt(self.place(index), partial(self._read, index)) for index in indices)
+
+    def record(self, index: int) -> Any:
+        """The cells of example `index`, under the names that its table has for them."""
+        number, position = self._locate(index)
+        return self._sources[number].record(position)
 
     def place(self, index: int) -> str:
         """Where a person finds example `index`."""
@@ -173,40 +147,133 @@ class Examples(Sequence[Example]):
         source = self._sources[number]
         return source.place(position if source.sha256 else index)
 
-    def _find_columns(self, source: Source, given: Columns) -> Columns:
-        sample, is_pairs = [], self._purpose == "dpo"
-        for index in range(min(len(source.records), _SAMPLED)):
-            with suppress(InputError):  # It is reported as a bad example.
-                if isinstance(record := source.records[index], Mapping):
-                    record = chosen_record(record, given) if is_pairs else record
-                    sample.append({key: None if keyword(key) in _LARGE else value for key, value in record.items()})
-        given = columns_of_sides(given) if is_pairs else given
-        has_prompt, needs_reply = self._prompt is not None, self._purpose != "predict"
-        with located(source.name):
-            return (
-                find_columns(sample, given, has_prompt, needs_reply, source.is_table, source.folder)
-                if sample
-                else given
-            )
+    def class_of(self, index: int) -> str | None:
+        """The class of example `index`, if its reply is a class label."""
+        reader = self._readers[self._locate(index)[0]]
+        if "choices" in reader.columns.roles or not any(map(reader.is_class, reader.columns.roles.get("response", ()))):
+            return None
+        return next(iter(reader.answers(reader.cells(self.record(index)))), None)
+
+    def describe(self) -> str:
+        """What the columns were taken to mean, and which columns and files are left out."""
+        descriptions: dict[str, str] = {}  # Shards share one.
+        for source, reader in zip(self._sources, self._readers, strict=True):
+            names, roles = reader.columns.names, {**reader.columns.roles, "ignore": [], "_references": []}
+            lines = [", ".join(f"{role}={names[name]}" for role in roles for name in roles[role]) + "."]
+            if reader.answer_format:
+                lines.append(f"The answers are {READINGS[reader.answer_format]}.")
+            if unused := [str(names[name]) for name in names if name not in {*leaves(roles), "_references"}]:
+                lines.append(f"Columns that the model does not get: {', '.join(unused)}.")
+            if files := source.passed_over:
+                shown = ", ".join(files[:_MOST_FILES_SHOWN]) + ", ..." * (len(files) > _MOST_FILES_SHOWN)
+                lines.append(f"Passed over {len(files):,} file(s) or folder(s) that are not examples: {shown}.")
+            descriptions.setdefault("\n".join(lines), source.name)
+        return printable("\n".join(f"Columns of {name}: {text}" for text, name in descriptions.items()))
+
+    def log_omissions(self) -> None:
+        """Log `describe()` if a column or a file is left out without the caller asking for that."""
+        if any(reader.columns.free for reader in self._readers) or any(source.passed_over for source in self._sources):
+            logger.warning(self.describe())
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        """The number of the source that has example `index`, and the example's position there."""
+        number = bisect_right(self._starts, index) - 1
+        return number, index - self._starts[number]
+
+    def _read(self, index: int) -> Example:
+        reader = self._readers[self._locate(index)[0]]
+        cells = reader.cells(self.record(index))
+        return read_pair(reader, cells) if reader.options.purpose == "dpo" else reader.read(cells)
 
 
-def each_example(data: Any, task: object = None) -> Iterator[tuple[str, Example | InputError]]:
-    """Each example's place, and the example or what is wrong with it. An iterator is read as far as needed."""
+def each_example(data: Any, task: Task | None = None) -> Iterator[tuple[str, Example | InputError]]:
+    """Yield the place of each example, with the example or its error. An iterator is read only as far as needed."""
     if isinstance(data, Examples):
         return data.each(range(len(data)))
     is_streamed = isinstance(data, Iterable) and not isinstance(data, Sized)
     if _is_several(data) or isinstance(data, Mapping) or (_is_source(data) and not is_streamed):
-        return each_example(Examples(data, purpose="predict"))
+        examples = Examples(data, purpose="predict", task=task)
+        examples.log_omissions()
+        return each_example(examples)
     if not isinstance(data, Iterable):
         raise InputError(f"the examples are a {type(data).__name__}. Pass a list of them, or a file.")
-    return (_attempt(f"example {index}", partial(_read_alone, record)) for index, record in enumerate(data))
+    if hasattr(data, "cast") and (features := getattr(data, "features", None)):  # A stream of `datasets`.
+        stop_decoding(features := features.copy(), ("Video", "Audio", "Pdf"))  # It fetches and decodes images well.
+        data = data.cast(features)
+    options, unused = ReadOptions("predict", {}, None, *_task_defaults(task)), set[str]()
+
+    def read(record: object) -> Example:
+        record = {"messages": record} if isinstance(record, list | tuple) else record
+        reader = RowReader.of_record(record, options, Path.cwd())
+        if not unused.issuperset(reader.columns.free):
+            unused.update(reader.columns.free)
+            logger.warning(printable(f"Columns that the model does not get: {', '.join(reader.columns.free)}."))
+        return reader.read(reader.cells(record))
+
+    return (_attempt(f"example {index}", partial(read, record)) for index, record in enumerate(data))
 
 
-def _read_alone(record: Any) -> Example:
-    root = Path.cwd()
-    fields = fields_of({"messages": record} if isinstance(record, list | tuple) else record, "an example")
-    columns = find_columns([fields], {}, has_prompt=False, needs_reply=False, is_table=False, root=root)
-    return read_example(read_row(fields, columns, None, True, root), root, needs_reply=False)
+def _task_defaults(task: Task | None) -> tuple[dict[str, list[str]], str | None]:
+    return (parse_columns(task.columns), task.prompt or task.prompt_prefix) if task else ({}, None)
+
+
+def _check_options(options: ReadOptions, answer_format: str | None) -> None:
+    if options.prompt is not None and not options.prompt.strip():
+        raise InputError("`--prompt` is empty. Give a question, or leave it out.")
+    if options.purpose != "dpo" and (role := next(filter(options.columns.get, PAIR_ROLES), None)):
+        raise InputError(f"`columns` names the {role} reply, which only `--method dpo` reads. Leave it out.")
+    if answer_format not in (None, *ANSWER_FORMATS):
+        raise InputError(f"`--answer-format` is {answer_format!r}. Use one of: {', '.join(ANSWER_FORMATS)}.")
+    try:
+        "".encode(options.encoding or "utf-8")
+    except LookupError:
+        raise InputError(f"`--encoding` is {options.encoding!r}. Use a name such as cp1252 or shift_jis.") from None
+    if options.pages is not None:
+        parse_pages(options.pages)
+
+
+def _readers(
+    sources: list[Source], options: ReadOptions, media_root: str | os.PathLike[str] | None, answer_format: str | None
+) -> list[RowReader]:
+    """A reader for each table of one dataset. What the answers are is decided for all of them together."""
+    readers, choices = [], list[tuple[str, Options]]()
+    for source in sources:
+        root = (source.folder if media_root is None else Path(media_root).expanduser()).resolve()
+        if not root.is_dir():
+            raise InputError(f"the media root {root} is not a folder. Name the one that media paths start from.")
+        if not len(source.records):
+            raise InputError(f"{source.name} is empty: it has no examples. Check that it was written completely.")
+        with located(source.name):
+            columns = Columns(source.scan(), options, root, source.is_table)
+        classes = [keyword(name) for name, feature in source.features.items() if is_class_label(feature)]
+        readers.append(reader := RowReader(columns, options, root, classes))
+        if {"choices", "response"} <= columns.roles.keys() and options.purpose != "dpo":
+            reader.answer_format = answer_format
+            names = [columns.names[name] for name in (*columns.roles["choices"], *columns.roles["response"])]
+            for record in () if answer_format else source.scan(names):
+                with suppress(InputError):  # It is reported as a bad example.
+                    choices += filter(None, [reader.choice(reader.cells(record))])
+    with located(sources[0].name):
+        found = find_answer_format(choices)
+    for reader in readers:
+        reader.answer_format = reader.answer_format or found
+    return readers
+
+
+def _checked(examples: Examples, is_learned: bool = True) -> Examples:
+    errors, with_odd_spaces = [], []
+    for index, (_, example) in enumerate(examples.each(range(len(examples)))):
+        if isinstance(example, InputError):
+            errors.append(str(example))
+        elif has_no_break_space(example):
+            with_odd_spaces.append(index)
+    if errors:
+        count = f"{len(errors):,} of {len(examples):,} examples are bad:\n"
+        raise InputError(count * (len(errors) > 1) + list_errors(errors))
+    if with_odd_spaces and is_learned:
+        warnings.warn(no_break_note(examples, with_odd_spaces), stacklevel=3)
+    examples.log_omissions()
+    return examples
 
 
 def _attempt(place: str, read: Callable[[], Example]) -> tuple[str, Example | InputError]:

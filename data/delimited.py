@@ -1,96 +1,51 @@
 """The rows of a CSV or TSV file, with every cell as the text that it is."""
 
 import csv
-import gzip
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
-from itertools import islice
+import re
+from itertools import takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from ..utils.errors import InputError
-from .turns import keyword
+from .grid import Grid, IsKnown, Row, filled, find_header
+from .records import open_text, reading
 
-_SEPARATORS = ",;\t|"
-_LAST_HEADER_ROW = 50
-
-
-class _Header(NamedTuple):
-    separator: str
-    number: int  # As a spreadsheet counts its rows.
-    cells: list[str]
+# What no program that quotes cells writes: a quote in a cell without quotes, or quotes that the cell does not need.
+_PLAIN_QUOTE = re.compile(r'[^"].*".*|"[^",]+"')
 
 
-class DelimitedRecords(Sequence[Any]):
-    """The header is the row with the most names that `is_known`, which also shows what the separator is."""
-
-    def __init__(self, path: Path, is_known: Callable[[str], bool]) -> None:
-        self.name, self._rows = str(path), []
-        csv.field_size_limit(2**31 - 1)  # A cell may hold an image in base64.
-        header = _find_header(path, is_known)
-        self._names = [keyword(cell) or f"column {number}" for number, cell in enumerate(header.cells, 1)]
-        if twice := next((name for name in self._names if self._names.count(name) > 1), None):
-            raise InputError(f"{path}, row {header.number}: two columns are called `{twice}`. Rename one.")
-        # Spaces that line up the header's cells also line up the others'.
-        padded = any(cell != cell.strip() for cell in header.cells)
-        for number, cells in _rows(path, header.separator, padded):
-            if number < header.number and _filled(cells) >= max(_filled(header.cells), 2):
-                raise InputError(
-                    f"{path}: row {header.number} looks like the header, but row {number} is as wide. Remove the rows "
-                    "above the header, or name the columns with `--columns`."
-                )
-            if number > header.number and _filled(cells) and [*map(keyword, cells)] != [*map(keyword, header.cells)]:
-                self._rows.append((number, [cell.strip() for cell in cells] if padded else cells))
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: Any) -> Any:
-        _, cells = self._rows[index]
-        if len(cells) > len(self._names):
-            raise InputError(
-                f"it has {len(cells)} cells, but the header has {len(self._names)}. Put double quotes around a cell "
-                "that holds the separator."
-            )
-        return dict.fromkeys(self._names, "") | dict(zip(self._names, cells, strict=False))
-
-    def place(self, index: int) -> str:
-        return f"{self.name}, row {self._rows[index][0]}"
-
-
-def _find_header(path: Path, is_known: Callable[[str], bool]) -> _Header:
-    candidates = []
-    for separator in sorted(_SEPARATORS, key=lambda one: one != "\t" or ".tsv" not in path.name.lower()):
-        # With the wrong separator, quotes are out of place. Reading the whole file reports what is really wrong.
-        with suppress(InputError), closing(_rows(path, separator, strict=False)) as rows:  # type: ignore[type-var]
-            candidates += [_Header(separator, *row) for row in islice(rows, _LAST_HEADER_ROW)]
-    first = min(candidates, key=lambda row: (not _filled(row.cells), row.number, -len(row.cells)), default=None)
-    known = [row for row in candidates if any(map(is_known, row.cells))]
-    best = max(known, key=lambda row: (len({*map(keyword, filter(is_known, row.cells))}), len(row.cells)), default=None)
-    return best or first or _Header(",", 0, [])
-
-
-def _rows(path: Path, separator: str, padded: bool = False, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
-    """Each row's number and its cells, without the blank ones at its end."""
-    number = 0
+def read_delimited(path: Path, is_known: IsKnown, encoding: str | None) -> Grid:
+    with reading(path), path.open("rb") as stored:
+        lines = [line.removeprefix("\ufeff") for line in open_text(stored, encoding)]
+    csv.field_size_limit(2**31 - 1)  # A cell may hold an image in base64.
+    separator, start, header = _find_separator(lines, "\t,;|" if ".tsv" in path.name.lower() else ",;\t|", is_known)
+    plain = [line.rstrip("\n").split("\t") for line in lines] if separator == "\t" else []
+    # A TSV file may have no quoting at all. Then each line is a whole row, and its quotes are text.
+    may_be_plain = bool(plain) and '"' not in lines[start - 1]
+    may_be_plain &= all(len(cells) == len(header) for cells in plain[start:] if filled(cells))
+    rows: list[Row] = []
     try:
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
-            reader = csv.reader(file, delimiter=separator, skipinitialspace=padded, strict=strict)
-            for number, cells in enumerate(reader, 1):
-                while cells and not cells[-1].strip():
-                    cells.pop()
-                yield number, cells
+        is_padded = any(cell.startswith(" ") for cell in header)
+        rows += csv.reader(lines, delimiter=separator, skipinitialspace=is_padded, strict=True)
     except csv.Error as error:
-        raise InputError(
-            f"{path}, row {number + 1}: a double quote is out of place ({error}). Put quotes around the whole cell, "
-            "and double those inside it. The file may also be cut off."
-        ) from error
-    except UnicodeDecodeError as error:
-        raise InputError(f'{path} is not text in UTF-8. Save it as "CSV UTF-8".') from error
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{path} cannot be read ({error}). Pass a whole file.") from error
+        if not may_be_plain:
+            raise InputError(
+                f"{path}, row {len(rows) + 1}: a double quote is out of place ({error}). Put quotes around the whole "
+                "cell, and double those inside it. The file may also be cut off."
+            ) from error
+    if may_be_plain and (len(rows) < len(plain) or any(_PLAIN_QUOTE.fullmatch(cell) for row in plain for cell in row)):
+        rows = plain
+    return Grid(str(path), rows, is_known)
 
 
-def _filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
+def _find_separator(lines: list[str], separators: str, is_known: IsKnown) -> tuple[str, int, Row]:
+    """The separator that gives the earliest header of several columns, with that header's number and cells."""
+    headers = []
+    for separator in separators:
+        # A cell with an odd number of quotes shows that the lines after it lie inside a cell.
+        rows = csv.reader(lines, delimiter=separator)
+        outside = takewhile(lambda cells: not any(cell.count('"') % 2 for cell in cells), rows)
+        number, cells = find_header(outside, is_known)
+        number, cells = (number, cells) if cells else find_header(csv.reader(lines[:1], delimiter=separator), is_known)
+        names = sum(map(is_known, cells))
+        headers.append(((not names, len(cells) < 2, number, -names, -len(cells)), (separator, number, cells)))
+    return min(headers, key=lambda header: header[0])[1]

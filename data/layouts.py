@@ -1,32 +1,37 @@
 """From a record in any of the known layouts to an example in transformers' chat format."""
 
 import json
-import re
 import unicodedata
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast
 
-from ..configs.base import MEDIA_KEYS, TOKEN_TYPES
+from ..configs.base import TOKEN_TYPES
 from ..processors.core.messages import (
+    LISTED_KEYS,
     ChatMessage,
     Media,
     Message,
+    as_flag,
     media_of,
     parse_messages,
-    sources_of,
     texts_of,
 )
-from ..processors.core.unread import is_among, is_file, modality_of
-from ..utils.errors import InputError
-from .ignored import refuse_ignored, refuse_marked, refuse_named_files
-from .media_files import MediaColumn, media_part
-from .rows import REFERENCES
-from .turns import CONVERSATION_KEYS, HISTORY_KEY, SYSTEM_KEY, fields_of, find_layout, read_turns, without_blanks
+from ..processors.core.task import with_prefix
+from ..processors.media.kind import find_modality
+from ..utils.errors import InputError, located
+from .answers import Options, find_answer_format, read_options, right_answers, right_choices, with_options
+from .columns import Columns
+from .media_files import is_file, media_part, modality_of
+from .roles import CLASS_NAME, CONVERSATION_KEYS, MEDIA_ROLES, QUESTION_KEYS, Purpose, ReadOptions, matching
+from .tags import PATH_IN_TAGS, TAG, FileList, place_media
+from .turns import read_messages, role_of, turns_of, unlearned, with_weight
+from .values import BadCell, Fields, as_list, as_text, fields_of, is_filled, leaves, parse_list
 
-# The line break on either side of a tag belongs to it.
-_TAG = re.compile(rf"(?:\r?\n)?(<({'|'.join(TOKEN_TYPES)})(?:_\d+)?>)(?:\r?\n)?")
-_PATH_IN_TAGS = re.compile(rf"(?:\r?\n)?<(img|{'|'.join(TOKEN_TYPES)})>([^<>\n]+)</\1>(?:\r?\n)?")
+Cells = defaultdict[str, Fields]  # The filled cells of a row, by role and by column.
+_EXTRAS = {"tools": list, "chat_template_kwargs": dict, "_references": list}
 
 
 class Example(TypedDict):
@@ -39,50 +44,150 @@ class Example(TypedDict):
     _references: NotRequired[list[str]]  # All right answers, where there are more than the last reply.
 
 
+@dataclass
+class RowReader:
+    """Makes examples of a table's rows, with what has been decided for the whole table."""
+
+    columns: Columns
+    options: ReadOptions
+    root: Path  # Where relative media paths start.
+    class_columns: Collection[str] = ()  # Those that are declared to hold class labels.
+    answer_format: str | None = None
+
+    @classmethod
+    def of_record(cls, record: object, options: ReadOptions, root: Path) -> "RowReader":
+        """The reader of a record that comes without its table, as from a stream or in a trainer's batch."""
+        reader = cls(Columns([record], options, root), options, root)
+        if choice := reader.choice(reader.cells(record)):
+            reader.answer_format = find_answer_format([choice])
+        return reader
+
+    def cells(self, record: object) -> Cells:
+        roles = {role: names for role, names in self.columns.roles.items() if role != "ignore"}
+        row, cells = fields_of(record, "an example", set(leaves(roles))), Cells(dict)
+        if name := next((name for name in row if isinstance(row[name], BadCell)), None):
+            raise InputError(f"its `{name}` is {row[name]}. Write the value itself there, as text.")
+        cells.update({role: {name: row[name] for name in roles[role] if is_filled(row.get(name))} for role in roles})
+        return cells
+
+    def answers(self, cells: Cells) -> list[str]:
+        """The row's right answers, unless its reply is given as messages."""
+        column, cell = only_cell(cells["response"])
+        if not column or all(map(role_of, as_list(cell))):
+            return []
+        return right_answers(column, cell, self.is_class(column), is_scored=self.options.purpose == "eval")
+
+    def choice(self, cells: Cells) -> tuple[str, Options] | None:
+        """The answer and the options of a multiple-choice question."""
+        options = self._options(cells)
+        return (answers[0], options) if options and (answers := self.answers(cells)) else None
+
+    def is_class(self, column: str) -> bool:
+        return column in self.class_columns or bool(matching(CLASS_NAME, [column]))
+
+    def read(self, cells: Cells) -> Example:
+        layout, conversation = only_cell(cells["messages"])
+        references = self.answers(cells)
+        if self.answer_format and (choice := self.choice(cells)):
+            references = right_choices(*choice, self.answer_format)
+        reply = [{"role": "assistant", "content": references[0]}] if references else None
+        reply = reply or [turn for cell in cells["response"].values() for turn in as_list(cell)]
+        if layout:
+            turns = turns_of(parse_list(conversation), layout)
+            replaces_reply = self.options.purpose == "predict" or (reply and "response" in self.columns.named)
+            if turns and role_of(turns[-1]) == "assistant":
+                turns, reply, references = (turns[:-1], reply, references) if replaces_reply else (turns, [], [])
+            messages = read_messages([*turns, *reply])
+        else:
+            messages = [*unlearned(read_messages(self._question(cells))), *read_messages(reply)]
+            if not reply and self.options.purpose != "predict":
+                raise InputError("its reply is empty. Write it, or leave the example out.")
+        messages = self._with_media(_with_context(messages, cells), cells)
+        if self.options.purpose != "predict":
+            _refuse_marked(cells)
+        _check_conversation(messages, needs_reply=self.options.purpose != "predict")
+        for message in messages:
+            message["content"] = list(map(self._part, message["content"]))
+        extras = _extras(cells) | ({"_references": references} if len(references) > 1 else {})
+        return cast(Example, {"messages": messages} | extras)
+
+    def files(self, cells: Cells) -> dict[str, FileList]:
+        lists = {modality: FileList(modality) for modality in TOKEN_TYPES}
+        listed = [(role, parse_list(cell)) for role in MEDIA_ROLES for cell in cells[role].values()]
+        for role, cell in listed:
+            is_by_tag = isinstance(cell, Mapping) and all(str(key).startswith("<") for key in cell)
+            for tag, source in cell.items() if is_by_tag else ((None, source) for source in as_list(cell)):
+                modality = self._modality(source) if role == "file" else role
+                files = lists.get(modality, lists["image"]).files
+                if source is not None or not tag:  # `datasets` gives every row the tags of all rows.
+                    files[tag or len(files)] = Media(modality, source)
+        return lists
+
+    def _modality(self, source: object) -> str:
+        """A file that is not media is refused as what it is. A missing one is reported later, as an image."""
+        found = next(filter(None, (modality_of(leaf, self.root) for leaf in leaves(source))), None)
+        return found or (find_modality(self.root / str(source)) if is_file(source, self.root) else "image")
+
+    def _options(self, cells: Cells) -> Options:
+        return read_options(self.columns.roles["choices"], cells["choices"]) if cells["choices"] else {}
+
+    def _question(self, cells: Cells) -> list[object]:
+        texts, options = list(map(as_text, cells["prompt"].values())), self._options(cells)
+        if len(texts) == 1 and not isinstance(texts[0], str) and not options and all(map(role_of, as_list(texts[0]))):
+            return as_list(texts[0])
+        if not all(isinstance(text, str) for text in texts):
+            raise InputError("its question is not a text. Give one text, or else a list of messages without options.")
+        if not texts and not any(cells[role] for role in MEDIA_ROLES):
+            raise InputError("it has no conversation, no question and no media. Fill it in, or leave the example out.")
+        prompt = self.options.prompt or (self.options.task_prompt if "prompt" not in self.columns.roles else None)
+        question = "\n".join([prompt, *texts] if prompt and (not texts or TAG.search(prompt)) else texts)
+        return [{"role": "user", "content": with_options(question, options) if options else question}]
+
+    def _with_media(self, turns: list[Message], cells: Cells) -> list[Message]:
+        lists, (layout, conversation) = self.files(cells), only_cell(cells["messages"])
+        needs_tags = layout not in ("", "texts")
+        if layout == "conversations":
+            if lists["video"].files and not lists["image"].files:
+                lists["image"] = lists["video"]  # LLaVA has one tag for both.
+            elif len(lists["image"].files) == 1 and "role" in fields_of(parse_list(conversation)[0], "a message"):
+                needs_tags = False  # MiniCPM-V puts a single image first.
+        messages = place_media(turns, lists, self.root, needs_tags)
+        if (prompt := self.options.prompt) and cells["prompt"] and not TAG.search(prompt):
+            question = [message for message in messages if message["role"] == "user"][-1]
+            question["content"] = with_prefix(question["content"], prompt)
+        return messages
+
+    def _part(self, part: str | Media) -> dict[str, Any]:
+        if isinstance(part, Media):
+            return media_part(part, self.root, self.options.pages)
+        return {"type": "text", "text": unicodedata.normalize("NFC", part)}
+
+
 def read_example(record: object, root: Path, needs_reply: bool = True) -> Example:
-    """An example with `messages`, whose content is typed parts. Relative media paths start at `root`."""
-    fields = fields_of(record, "an example")
-    layout, turns, keys = read_turns(fields, needs_reply)
-    messages = parse_messages([_with_own_media(turn, root) for turn in turns], root)
-    _place_media(fields, layout, messages, [isinstance(turn.get("content"), str) for turn in turns])
-    refuse_ignored(without_blanks(fields), keys, layout, messages, root)
-    if needs_reply:
-        refuse_marked(without_blanks(fields), layout, messages)
-    refuse_named_files(turns, messages, root)
-    _check_conversation(messages, needs_reply)
-    for message in messages:
-        message["content"] = [
-            media_part(p, root) if isinstance(p, Media) else _text_part(p) for p in message["content"]
-        ]
-    extras = {"tools": _json_field(fields, "tools", list)}
-    extras["chat_template_kwargs"] = _json_field(fields, "chat_template_kwargs", dict)
-    extras[REFERENCES] = fields.get(REFERENCES)
-    return cast(Example, {"messages": messages} | {name: value for name, value in extras.items() if value})
+    """An example whose content is typed parts. Relative media paths start at `root`."""
+    purpose: Purpose = "train" if needs_reply else "predict"
+    reader = RowReader.of_record(record, ReadOptions(purpose), root)
+    return reader.read(reader.cells(record))
 
 
 def complete_example(example: Mapping[str, Any]) -> Mapping[str, Any]:
-    """`example` with all that the model is to get in its `messages`. One that is complete already is only checked."""
-    fields, root = without_blanks(fields_of(example, "an example")), Path.cwd()
-    if "messages" not in example:
-        return read_example(example, root) if find_layout(fields) else example
-    turns = fields.get("messages")
-    plain = isinstance(turns, list | tuple) and all(_is_plain(turn) for turn in turns)
-    is_spread = any(SYSTEM_KEY.fullmatch(key) or HISTORY_KEY.fullmatch(key) for key in fields)
-    if not plain or is_spread or isinstance(fields.get("tools"), str):
-        return read_example(example, root)
-    messages = parse_messages(turns)
-    used = [(modality, source) for modality, source in sources_of(messages) if source is not None]
-    for modality in TOKEN_TYPES:  # TRL copies a column's media into the messages, and keeps the column.
-        files = MediaColumn(fields, modality).files.values()
-        others = (
-            isinstance(one, str) and is_file(one, root) and not is_among(one, modality, used, root) for one in files
-        )
-        if len(files) > sum(kind == modality for kind, _ in used) or any(others):
-            return read_example(example, root)
-    refuse_ignored(fields, ["messages"], "messages", messages, root)
-    refuse_marked(fields, "messages", messages)
-    refuse_named_files(fields["messages"], messages, root)
-    return {name: fields.get(name) for name in ("tools", "chat_template_kwargs", REFERENCES)} | {"messages": messages}
+    """`example` with all that the model is to get in its `messages`. If it is complete, its content stays as it is."""
+    if not fields_of(example, "an example", (*CONVERSATION_KEYS, "texts", *QUESTION_KEYS)):
+        return example
+    reader = RowReader.of_record(example, ReadOptions(), Path.cwd())
+    cells, turns = reader.cells(example), example.get("messages")
+    is_spread = any(cells[role] for role in ("response", "system", "history", "document", "file"))
+    if is_spread or not isinstance(turns, list | tuple) or not all(map(_is_plain, turns)):
+        return reader.read(cells)
+    messages = parse_messages(read_messages(list(turns), with_weight))
+    for modality, listed in reader.files(cells).items():  # TRL copies a column's media into the messages.
+        used = [item.source for item in media_of(messages) if item.modality == modality and item.source is not None]
+        paths = {Path(source).resolve() for source in used if is_file(source)}
+        named = {Path(file.source).resolve() for file in listed.files.values() if is_file(file.source)}
+        if len(listed.files) > len(used) or not named <= paths:
+            return reader.read(cells)
+    _refuse_marked(cells)
+    return {"messages": messages} | _extras(cells)
 
 
 def question_of(example: Example) -> list[ChatMessage]:
@@ -94,7 +199,7 @@ def question_of(example: Example) -> list[ChatMessage]:
 
 
 def options_of(example: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The keywords of `apply_chat_template` for `example`, whose own override `defaults`."""
+    """The keywords of `apply_chat_template` for `example`, which override `defaults`."""
     return {"tools": example.get("tools"), **(defaults or {}), **(example.get("chat_template_kwargs") or {})}
 
 
@@ -109,76 +214,47 @@ def references_of(example: Example) -> list[str]:
     return example.get("_references") or ([text] if text.strip() else [])
 
 
+def only_cell(cells: Fields) -> tuple[str, Any]:
+    """The column and the value of a role's one filled cell, or "" and None."""
+    if len(cells) > 1 and len(set(map(str, cells.values()))) > 1:
+        raise InputError(f"it has both `{'` and `'.join(cells)}`. Keep one.")
+    return next(iter(cells.items()), ("", None))
+
+
 def _is_plain(turn: object) -> bool:
-    """Whether the processor reads `turn` as `read_example` would."""
-    if not isinstance(turn, Mapping) or without_blanks(fields_of(turn, "a message")).keys() & {"from", *MEDIA_KEYS}:
+    """Whether the processor reads `turn` as `RowReader` would."""
+    if not isinstance(turn, Mapping) or "role" not in turn or any(is_filled(turn.get(key)) for key in LISTED_KEYS):
         return False
     content = turn.get("content")
-    return not _PATH_IN_TAGS.search(content) if isinstance(content, str) else isinstance(content, list | tuple | None)
+    return not PATH_IN_TAGS.search(content) if isinstance(content, str) else isinstance(content, list | tuple | None)
 
 
-def _with_own_media(turn: Message, root: Path) -> Message:
-    """`turn` with a part for each path between tags, and for each tag whose file the message itself lists."""
-    if turn["role"] == "assistant" or not isinstance(text := turn.get("content"), str):
-        return turn
-    own = {MEDIA_KEYS[key] for key in without_blanks(turn) if key in MEDIA_KEYS}
-    places = {tag.span(): {"type": tag[2]} for tag in _TAG.finditer(text) if tag[2] in own}
-    for tag in _PATH_IN_TAGS.finditer(text):
-        if "://" in tag[2] or modality_of(tag[2], root):
-            places = {span: part for span, part in places.items() if span[0] != tag.start()}
-            places[tag.span()] = {"type": tag[1].replace("img", "image"), "path": tag[2].strip()}
-    parts: list[object] = []
-    done = 0
-    for (start, end), part in sorted(places.items()):
-        parts, done = [*parts, text[done:start], part], end
-    return turn | {"content": [part for part in (*parts, text[done:]) if part]} if places else turn
+def _with_context(messages: list[Message], cells: Cells) -> list[Message]:
+    """`messages` with the row's history and system prompt in front, unless they begin with those already."""
+    if not messages:
+        raise InputError("it has no message. Give it a question.")
+    has_system = messages[0]["role"] == "system"
+    for column, cell in cells["history"].items():
+        with located(f"`{column}`"):
+            history = read_messages(turns_of(parse_list(cell), column))
+        following = messages[has_system : has_system + len(history)]
+        if [turn.get("content") for turn in history] != [turn.get("content") for turn in following]:
+            messages[has_system:has_system] = unlearned(history) if "completion" in cells["response"] else history
+    column, system = only_cell(cells["system"])
+    if column and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": as_text(system)})
+    elif column and messages[0].get("content") != system:
+        raise InputError(f"it has both `{column}` and a system message, and they differ. Keep one.")
+    return messages
 
 
-def _place_media(fields: dict[str, Any], layout: str, messages: list[Message], plain: list[bool]) -> None:
-    """Fill empty parts and tags from the record's lists. `plain` says which messages' content was one string."""
-    listed = without_blanks(fields)
-    columns = {modality: MediaColumn(listed, modality) for modality in TOKEN_TYPES}
-    for media in media_of(messages):
-        if media.source is None:
-            index = media.options.pop("index", None)
-            media.source = columns[media.modality].take(index if isinstance(index, int) else None)
-
-    # In typed parts a tag is ordinary text, unless files are waiting for one.
-    in_parts = {modality: column for modality, column in columns.items() if column.files and column.unused}
-    in_strings = dict(columns)
-    if layout == "conversations" and "video" in listed and not columns["image"].files:
-        in_strings["image"] = columns["video"]  # LLaVA has one tag for both.
-    for message, is_plain in zip(messages, plain, strict=True):
-        if message["role"] != "assistant":
-            tagged = in_strings if is_plain else in_parts
-            message["content"] = [piece for part in message["content"] for piece in _split_at_tags(part, tagged)]
-
-    question = next((message for message in messages if message["role"] == "user"), None)
-    untagged = [column for column in columns.values() if column.unused and _needs_no_tag(fields, layout, column)]
-    if question:
-        question["content"][:0] = [Media(one.modality, one.take(key)) for one in untagged for key in one.files]
-    for column in columns.values():
-        column.check()
-
-
-def _needs_no_tag(fields: dict[str, Any], layout: str, column: MediaColumn) -> bool:
-    """MiniCPM-V's layout puts one untagged image first, and the layouts of a question and a reply all their media."""
-    if layout == "conversations":
-        return column.name == "image" and len(column.files) == 1 and "role" in fields_of(fields[layout][0], "a message")
-    return layout not in CONVERSATION_KEYS
-
-
-def _split_at_tags(part: str | Media, columns: Mapping[str, MediaColumn]) -> list[str | Media]:
-    if isinstance(part, Media):
-        return [part]
-    pieces: list[str | Media] = []
-    done = 0
-    for tag in _TAG.finditer(part):
-        if column := columns.get(tag[2]):
-            name = tag[1].replace(tag[2], column.modality)
-            pieces += [part[done : tag.start()], Media(column.modality, column.take(name))]
-            done = tag.end()
-    return [piece for piece in (*pieces, part[done:]) if piece] if pieces else [part]
+def _refuse_marked(cells: Cells) -> None:
+    for column, mark in cells["loss mark"].items():
+        if as_flag(mark) is False:
+            raise InputError(
+                f"its `{column}` is {mark!r}, which marks the reply as not to be learned. Leave the example out, or "
+                f"pass `--columns ignore={column}` if it means something else."
+            )
 
 
 def _check_conversation(messages: list[Message], needs_reply: bool) -> None:
@@ -194,17 +270,15 @@ def _check_conversation(messages: list[Message], needs_reply: bool) -> None:
             raise InputError(f"message {index} is empty. Give it a text or media.")
 
 
-def _text_part(text: str) -> dict[str, str]:
-    return {"type": "text", "text": unicodedata.normalize("NFC", text)}
-
-
-def _json_field(fields: dict[str, Any], name: str, kind: type) -> Any:
-    """A field that ms-swift and LLaMA-Factory store as JSON text, and others as it is."""
-    value = fields.get(name) or kind()
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except ValueError as error:
-        raise InputError(f"`{name}` is not valid JSON ({error}). Give a {kind.__name__}.") from None
-    if not isinstance(value, kind):
-        raise InputError(f"`{name}` is a {type(value).__name__}. Give a {kind.__name__}.")
-    return value
+def _extras(cells: Cells) -> Fields:
+    """The fields that go beside the messages. ms-swift and LLaMA-Factory store them as JSON text."""
+    extras = {}
+    for name in filter(cells.get, _EXTRAS):
+        _, value = only_cell(cells[name])
+        try:
+            extras[name] = json.loads(value) if isinstance(value, str) else value
+        except ValueError as error:
+            raise InputError(f"`{name}` is not valid JSON ({error}). Give a {_EXTRAS[name].__name__}.") from None
+        if not isinstance(extras[name], _EXTRAS[name]):
+            raise InputError(f"`{name}` is a {type(extras[name]).__name__}. Give a {_EXTRAS[name].__name__}.")
+    return {name: value for name, value in extras.items() if value}

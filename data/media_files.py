@@ -1,72 +1,76 @@
-"""A record's media: which file goes where in the conversation, and where it lies. No file is opened."""
+"""What kind of media a cell names, and where its file lies."""
 
+import mimetypes
 import os
+import re
 import unicodedata
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-from ..processors.core.messages import Media
+from PIL import Image
+
+from ..processors.core.messages import PART_TYPES, Media
+from ..processors.media.document import Pages
+from ..processors.media.kind import find_modality
 from ..processors.media.sources import describe, is_base64
 from ..utils.errors import InputError
 
-
-class MediaColumn:
-    """The files that a record lists for one modality, dealt out to its tags or empty parts."""
-
-    def __init__(self, record: Mapping[str, Any], modality: str) -> None:
-        names = [name for name in (modality, f"{modality}s") if name in record]
-        if len(names) > 1:
-            raise InputError(f"it has both `{names[0]}` and `{names[1]}`. Keep one.")
-        self.modality, self.name = modality, names[0] if names else f"{modality}s"
-        value = record.get(self.name, [])
-        if isinstance(value, Mapping) and all(str(key).startswith("<") for key in value):
-            self.files = {tag: file for tag, file in value.items() if file is not None}
-        else:
-            self.files = dict(enumerate(value if isinstance(value, list | tuple) else [value]))
-        self._asked: list[str | int] = []
-
-    def take(self, key: str | int | None = None) -> Any:
-        """The file for a tag or an index, or else the next one. `check` tells whether there was one."""
-        if key is None or (key == f"<{self.modality}>" and key not in self.files):
-            key = len(self._asked)
-        self._asked.append(key)
-        return self.files.get(key)
-
-    @property
-    def unused(self) -> bool:
-        return not self._asked
-
-    def check(self) -> None:
-        if set(self._asked) == self.files.keys():
-            return
-        if len(self._asked) == len(self.files):
-            raise InputError(
-                f"its text asks for the {self.modality}s {self._asked}, but `{self.name}` has {list(self.files)}. "
-                "Use the same tags in both."
-            )
-        hint = "" if self.files else " To keep a tag as text, write the content as a list of text parts."
-        raise InputError(
-            f"it has {len(self._asked)} <{self.modality}> tag(s) or empty {self.modality} part(s), but "
-            f"{len(self.files)} file(s) in `{self.name}`. Give each file one tag, outside the replies.{hint}"
-        )
+# Python's own table, with what it lacks. The system's table is left out, since it differs between machines.
+_TYPES = mimetypes.MimeTypes().types_map[True] | {".svg": "text/svg"}
+_TYPES |= dict.fromkeys((".webp", ".avif", ".heic", ".jfif"), "image/")
+_TYPES |= dict.fromkeys((".mkv", ".m4v", ".flv", ".wmv", ".ogv", ".m2ts"), "video/")
+_TYPES |= dict.fromkeys((".flac", ".m4a", ".ogg", ".oga", ".wma"), "audio/")
+_LONGEST_PATH = 4096
 
 
-def media_part(media: Media, root: Path) -> dict[str, Any]:
-    """The message part for `media`, with every path made absolute."""
-    options = dict(media.options)
+def modality_of(value: object, root: Path) -> str | None:
+    """The type of part for what `value` holds or names. A file is opened only if its extension is unknown."""
+    if isinstance(value, Image.Image) or getattr(value, "ndim", 0) >= 3:
+        return "image"
+    if isinstance(value, Mapping):  # Decoded audio.
+        return "audio"
+    if isinstance(value, str | os.PathLike):
+        name = str(value).strip()
+        if (stated := _stated_type(name)) in PART_TYPES:
+            return stated
+        value = root / name if not stated and is_file(name, root) else name if is_base64(name) else None
+    with suppress(InputError):
+        return find_modality(value) if isinstance(value, str | Path | bytes) else None
+    return None
+
+
+def is_file(name: object, root: Path = Path()) -> bool:
+    return isinstance(name, str | Path) and len(str(name)) <= _LONGEST_PATH and os.path.isfile(os.path.join(root, name))
+
+
+def media_part(media: Media, root: Path, pages: Pages) -> dict[str, Any]:
+    """The message part for `media`, with absolute paths. `pages` is the default for documents."""
+    modality, options = media.modality, dict(media.options)
+    source = _locate(media.source, modality, root)
+    if modality == "image" and isinstance(source, str) and _stated_type(source) == "document":
+        modality = "document"
+    if modality == "document" and pages is not None:
+        options.setdefault("pages", pages)
     if "audio_track" in options:
         options["audio_track"] = _locate(options["audio_track"], "audio", root)
-    source = _locate(media.source, media.modality, root)
-    key = media.modality
+    key = modality
     if isinstance(source, str):
-        key = "url" if _is_url(source) else "base64" if is_base64(source) and not os.path.isfile(source) else "path"
-    return {"type": media.modality, key: source, **options}
+        key = "url" if _is_url(source) else "base64" if is_base64(source) and not is_file(source) else "path"
+    return {"type": modality, key: source, **options}
 
 
-def _locate(source: object, modality: str, root: Path) -> Any:
+def _stated_type(name: str) -> str:
+    """What the extension of a path or a URL, or the header of a data URI, states: "image", "text" and so on."""
+    path = re.sub(r"[?#].*", "", name) if "://" in name[:16] else "" if "\n" in name else name
+    stated = name[5:64] if name.startswith("data:") else _TYPES.get(os.path.splitext(path)[1].lower(), "")
+    return "document" if stated.startswith(("application/pdf", "image/tiff")) else stated.partition("/")[0]
+
+
+def _locate(source: object, modality: str, root: Path) -> object:
     if isinstance(source, Mapping) and source.keys() <= {"bytes", "path"}:  # As `datasets` stores media.
         source = source.get("bytes") or source.get("path")
     if source is None or isinstance(source, int | float):

@@ -1,4 +1,4 @@
-"""The records of a JSON or JSONL file. The content decides the encoding and the form, whatever the file's name."""
+"""The records of a JSON or JSONL file. Its content decides which of the two it is, whatever its name."""
 
 import gzip
 import hashlib
@@ -7,16 +7,19 @@ import json
 import re
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ..utils.errors import InputError
+from .values import WrittenNumber
 
 _BLOCK = 2**16  # Characters read at a time.
 # What may stand between records: white space, commas, byte-order marks, comment lines and Markdown's fences.
 _GAP = re.compile(r"(?:[\s,\ufeff]+|(?://|#|```)[^\r\n]*)*")
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{72}")
 _DECODER = json.JSONDecoder()
+_NAME_IT = 'Name its encoding, as in `--encoding cp1252`, or save it as UTF-8 ("CSV UTF-8" in Excel).'
 
 
 class _Stretch(NamedTuple):
@@ -34,33 +37,39 @@ class _Record(NamedTuple):
     error: str | None = None
 
 
-class _Decimal(float):
-    """A number that knows how the file spells it, since the reply 2.50 is not the reply 2.5."""
+def open_text(stored: io.BufferedReader, encoding: str | None, **options: Any) -> io.TextIOWrapper:
+    """The text of a file that may be gzipped. A file in UTF-16, or with a byte-order mark, states its own encoding."""
+    file: Any = gzip.GzipFile(fileobj=stored) if stored.peek(2).startswith(b"\x1f\x8b") else stored
+    stated = json.detect_encoding(file.peek(4))
+    return io.TextIOWrapper(file, (encoding or stated) if stated == "utf-8" else stated.removesuffix("-sig"), **options)
 
-    def __init__(self, written: str) -> None:
-        self.written = written
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"{path} cannot be read ({cause}). Pass a whole file, a folder or a hub id.") from error
+    except UnicodeError as error:
+        raise InputError(
+            f"{path} is broken {getattr(error, 'encoding', 'text')}, or in another encoding. {_NAME_IT}"
+        ) from error
 
 
 class JsonRecords(Sequence[Any]):
     """Keeps each record's text, except for records of a plain UTF-8 file that hold media, which are read again."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.name, self._path = str(path), path.absolute()
-        try:
+        with reading(path):
             piped = None if path.is_file() else io.BytesIO(path.read_bytes())
             with io.BufferedReader(piped) if piped else path.open("rb") as stored:
                 self.sha256 = hashlib.file_digest(piped or stored, "sha256").hexdigest()
                 stored.seek(0)
-                file: Any = gzip.GzipFile(fileobj=stored) if stored.peek(2).startswith(b"\x1f\x8b") else stored
-                encoding = json.detect_encoding(file.peek(4)).removesuffix("-sig")
-                text = io.TextIOWrapper(file, encoding, "surrogateescape", newline="")
-                can_read_again = encoding == "utf-8" and file is stored and not piped
+                text = open_text(stored, encoding, errors="surrogateescape", newline="")
+                can_read_again = text.encoding == "utf-8" and text.buffer is stored and not piped
                 self._records = list(_Scanner(text, self.name, can_read_again).records())
-        except (OSError, EOFError, zlib.error) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise InputError(f"{path} cannot be read ({cause}). Pass a whole file, a folder or a hub id.") from error
-        except UnicodeDecodeError as error:
-            raise InputError(f"{path} is broken {error.encoding} ({error.reason}). Save it again as UTF-8.") from error
 
     def __len__(self) -> int:
         return len(self._records)
@@ -70,7 +79,7 @@ class JsonRecords(Sequence[Any]):
         if record.error:
             raise InputError(record.error)
         text = record.text if isinstance(record.text, str) else self._read_again(record.text)
-        return json.loads(text, parse_float=_Decimal, object_pairs_hook=_without_repeats)
+        return json.loads(text, parse_float=WrittenNumber, object_pairs_hook=_without_repeats)
 
     def place(self, index: int) -> str:
         record = self._records[index]
@@ -136,9 +145,7 @@ class _Scanner:
             content = passed.encode()
         except UnicodeEncodeError as error:
             line = self.line + _line_ends(passed[: error.start])
-            raise InputError(
-                f"{self.name}, line {line}: this is not text in UTF-8 or UTF-16. Save it as JSON or CSV in UTF-8."
-            ) from None
+            raise InputError(f"{self.name}, line {line}: this is not text in UTF-8 or UTF-16. {_NAME_IT}") from None
         self.position, self.line, self.offset = end, self.line + _line_ends(passed), self.offset + len(content)
         last_end = max(passed.rfind("\n"), passed.rfind("\r"))
         self.indent = len(passed) - last_end - 1 + (self.indent if last_end < 0 else 0)
@@ -173,7 +180,7 @@ class _Scanner:
         while not (found := next_record.search(self.text, self.position)) and self._read_more():
             pass
         self._advance(found.end() - 1 if found else len(self.text))
-        return f"{cause}). Write each example as one JSON object. A table's name must end in .csv or .tsv."
+        return f"{cause}). Write each example as one JSON object. A table's name ends in .csv, .tsv or .xlsx."
 
 
 def _line_ends(text: str) -> int:

@@ -50,7 +50,7 @@ def _check(examples: Examples, encode: Encode, settings: Settings, workers: int)
     """Each process takes a share of the examples, and the main one says what they found."""
     state, console = processes(), Console(stderr=True)
     indices = range(state.process_index, len(examples), state.num_processes)
-    share = Selection(examples, indices, settings.processor_kwargs)
+    share = Selection(examples, indices)
     checked = check_examples(share, encode, settings.max_length, workers)
     findings = sorted(gather_object(list(with_bar(checked, "Checking examples", len(share)))))
 

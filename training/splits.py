@@ -17,7 +17,7 @@ def divide(datasets: dict[str, Examples], skipped: Errors, settings: Settings) -
     }
 
     def select(name: str, indices: list[int]) -> Selection:
-        return Selection(datasets[name], indices, settings.processor_kwargs)
+        return Selection(datasets[name], indices)
 
     indices = good["data"]
     if not settings.eval_split:

@@ -28,8 +28,7 @@ EMPTY = {"type": "image"}
 
 
 @pytest.fixture(autouse=True)
-def files(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def files(_in_a_folder, tmp_path):
     (tmp_path / "sub").mkdir()
     for name in ("a.png", "b.png", "sub/c.png", "v.mp4", "s.wav"):
         (tmp_path / name).write_text("Reading a dataset opens no media.")
@@ -167,8 +166,6 @@ def test_images_inside_the_data_are_opened_only_when_used(onevision, tmp_path, m
         (chat([EMPTY]), "1 <image> tag.* 0 file"),
         (chat("<image>", videos=["v.mp4"]), "1 <image> tag.* 0 file"),
         (minicpm("<image_01>", image={"<image_00>": "a.png"}), "<image_01>.*<image_00>"),
-        (chat("<image>", image="a.png", images=["b.png"]), "both `image` and `images`"),
-        (chat("Look", image_path="a.png"), "`image_path` would be ignored"),
         ({"messages": [user("A")]}, "no reply to learn"),
         ({"messages": [user("A"), reply("B", weight=0)]}, "no reply to learn"),
         (chat("A", " "), "message 1 is empty"),
@@ -181,9 +178,8 @@ def test_images_inside_the_data_are_opened_only_when_used(onevision, tmp_path, m
         ({"messages": [{"role": "user", "from": "gpt"}]}, "both `role` and `from`"),
         ({"messages": ["A"]}, "message 0: a message must be an object"),
         ({"messages": "A"}, "`messages` is a str"),
-        (chat("A") | sharegpt("B"), "both `messages` and `conversations`"),
         ({"system": "A", "messages": [{"role": "system", "content": "B"}]}, "both `system` and a system message"),
-        ({"text": "A", "answer": "B"}, "no conversation; its keys are .'text', 'answer'"),
+        ({"text": "A", "answer": "B"}, "no conversation, no question and no media"),
         (chat("A", tools="[oops"), "`tools` is not valid JSON"),
         (7, "an example must be an object"),
     ],

@@ -17,8 +17,7 @@ IMAGE = {"type": "image", "path": "a.png"}
 
 
 @pytest.fixture(autouse=True)
-def files(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def files(_in_a_folder):
     for name in ("a.png", "b.png", "no-extension"):
         pil_image(40, 30).save(name, "PNG")
     Path("s.wav").write_text("Reading a dataset opens no media.")
@@ -68,15 +67,18 @@ def test_what_is_used(record, expected, onevision):
         (chat("A", scan="no-extension"), "scan"),
         (chat("A", meta={"frames": ["https://example.com/1.jpg?size=2"]}), "meta"),
         (chat("A", blob="data:image/png;base64,AAAA"), "blob"),
-        (chat("A", image_id=17), "image_id"),
+        (chat("<image>", image="a.png", images=["b.png"]), "images"),
+        (chat("Look", image_path="a.png"), "image_path"),
+        (chat("A", conversations=[{"from": "human", "value": "B"}]), "conversations"),
+        (chat("<image>Find <ref-object>", "<bbox>", image="a.png", objects={"bbox": [[1, 2, 3, 4]]}), "objects"),
+        ({"query": "Find it", "response": "<bbox>", "objects": {"bbox": [[1, 2, 3, 4]]}}, "objects"),
         (chat("<image>A", image="a.png", audio_path="s.wav"), "audio_path"),
         (chat("<image>A", image="a.png", second="b.png"), "second"),
         (asked(attachment="a.png"), "attachment"),
         (chat([{"type": "text", "text": "A", "file": "a.png"}]), "file"),
-        (chat("Look at ![this](a.png)"), "a.png"),
-        (chat("A", earlier=[user("x"), reply("y")]), "earlier"),
         ({"question": "A", "choices": "x or y", "answer": "x"}, "choices"),
-        ({"question": "A", "context": "x", "answer": "B"}, "context"),
+        (chat("A", label=False), "label"),
+        ({"instruction": "A", "output": "B", "kto_tag": False}, "kto_tag"),
         ({"prompt": "A", "completion": "B", "label": False}, "label"),
         (chat("A", train=False), "train"),
         (chat("A", loss_scale=0), "loss_scale"),

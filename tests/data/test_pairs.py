@@ -41,8 +41,7 @@ LAYOUTS = {
 
 
 @pytest.fixture(autouse=True)
-def images(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def images(_in_a_folder):
     for seed, name in enumerate(("a.png", "b.png")):
         pil_image(8, 8, seed).save(name)
 

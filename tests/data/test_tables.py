@@ -1,3 +1,4 @@
+import csv
 import gzip
 import json
 import os
@@ -10,7 +11,6 @@ import pandas
 import pytest
 
 from polyvlm import ChatCollator, InputError, read_dataset
-from polyvlm.data.layouts import references_of
 
 from ..helpers import pil_image, reply, user, write_video
 from ..hub_upload.hub import serving
@@ -21,9 +21,7 @@ TABLE = pandas.DataFrame(ROWS, columns=["image", "question", "answer"])
 
 
 @pytest.fixture(autouse=True)
-def _images(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+def _images(_in_a_folder):
     for seed, name in enumerate("ab"):
         pil_image(30, 20, seed).save(f"{name}.png")
 
@@ -50,11 +48,54 @@ def read(text, name="t.csv", **options):
         ("t.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)),
         ("t.csv", "Receipts, 2026\n,,\n" + CLEAN.replace("007\n", "007\n\n,,\n") + " , ,\n"),
         ("t.csv", CLEAN.replace("image,question,answer", "Image Path,QUESTION,Ground-truth")),
+        ("t.tsv", TABLE.to_csv(sep="\t", index=False).encode("utf-16")),
+        ("t.tsv", TABLE.to_csv(sep="\t", index=False, quoting=csv.QUOTE_ALL)),
+        ("t.csv", "Questions\nCategory;Retail\n" + TABLE.to_csv(sep=";", index=False)),
+        ("t.csv", CLEAN.replace(",007", ", 007 ").replace("answer", "answer,Note,note")),
     ],
-    ids=["clean", "windows", "semicolons", "tabs", "gzip", "title", "names"],
+    ids=["clean", "windows", "semicolons", "tabs", "gzip", "title", "names", "utf-16", "quoted", "details", "spaces"],
 )
 def test_a_table_as_people_save_it(name, text):
     assert read(text, name) == expected()
+
+
+def test_an_encoding_is_named_unless_the_file_states_its_own():
+    text, messages = "question,answer\nKöln?,5 €\n", [user("Köln?"), reply("5 €")]
+    for content in (text.encode("cp1252"), text.encode("utf-8-sig"), text.encode("utf-16")):
+        assert read(content, encoding="cp1252") == [{"messages": messages}]
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ['"Come in and sit down.', "The kettle is on.", 'We have all day."', "It rained."],
+        ['"Come in," she said.', "It rained."],
+        ['"Come in."', "It rained."],
+        ['"Well, come in."', 'She said "no".'],
+        ["It rained.", '"Come in.'],
+    ],
+)
+@pytest.mark.parametrize("votes", ["", "\t2"])
+def test_the_quotes_of_a_tsv_file_without_quoting_are_text(sentences, votes):
+    rows = [f"Repeat it.\t{sentence}{votes}\n" for sentence in ("sentence", *sentences)]
+    examples = read("".join(rows).replace("Repeat it.", "question", 1), "t.tsv")
+    assert [example["messages"][1] for example in examples] == list(map(reply, sentences))
+
+
+def test_a_markdown_table_in_a_cell_is_not_the_header():
+    table = "Here:\n| Question | Answer | Image |\n|---|---|---|\n| 1 | 2 | 3 |"
+    rows = f'Hi,Hello\nWrite the table.,"{table}"\n'
+    assert [example["messages"][1] for example in read("question,answer\n" + rows)] == [reply("Hello"), reply(table)]
+    with pytest.raises(InputError, match=r"none of its columns \['q', 'r'\]"):
+        read("q,r\n" + rows)
+
+
+@pytest.mark.parametrize("url", ["https://me:secret@example.com/t.csv?key=secret", "s3://me:secret@bucket/a.png"])
+def test_no_error_shows_a_password(url):
+    for data in (url, [{"question": "A", "answer": "B", "scan": url, "image": url.replace("https", "ftp")}]):
+        with pytest.raises(InputError) as refusal:
+            read_dataset(data)
+        assert "secret" not in str(refusal.value)
 
 
 def test_columns_and_one_prompt():
@@ -74,7 +115,9 @@ def test_columns_and_one_prompt():
         ('question,answer\n"Why?,So.\nHow?,So.\n', {}, "row 2: a double quote"),
         ("question,answer,scan\nWhy?,So.,a.png\n", {}, "`scan` would be ignored"),
         ("question,answer\n", {}, "no examples"),
-        ("question,answer\nK\xf6ln?,Ja\n".encode("cp1252"), {}, "CSV UTF-8"),
+        ("question,answer\nK\xf6ln?,Ja\n".encode("cp1252"), {}, "--encoding cp1252"),
+        (CLEAN, {"encoding": "klingon"}, "`--encoding` is 'klingon'"),
+        (CLEAN, {"pages": "first"}, "pages"),
         (CLEAN, {"columns": "response=total"}, "no column `total`"),
         (CLEAN, {"columns": "q=prompt"}, "a role and then its column"),
         (CLEAN, {"prompt": "So?"}, "`--prompt` gives another"),
@@ -97,22 +140,6 @@ def test_a_later_record_keeps_media_under_a_usual_key():
     assert read_dataset([*records, TABLE.iloc[1].to_dict()])[-2:] == expected()
 
 
-def test_several_right_answers(minicpm):
-    [example] = read("question,answers\nWho?,\"['Al', 'Bo', 'Bo']\"\n")
-    assert (example["messages"][1], references_of(example)) == (reply("Bo"), ["Bo", "Al"])
-    collate = ChatCollator(minicpm.processor)
-    assert collate([example])["labels"].equal(collate([{"messages": example["messages"]}])["labels"])
-
-
-def test_options_go_into_the_question():
-    [lettered] = read("question,A,B,answer\nWhich?,cat,dog,b\n")
-    [listed] = read_dataset([{"question": "Which?", "choices": ["cat", "dog"], "answer": "Dog"}])
-    assert lettered == listed
-    assert listed["messages"] == [user("Which?\nA. cat\nB. dog\nAnswer with the letter."), reply("B")]
-    with pytest.raises(InputError, match="from 0 or from 1"):
-        read_dataset([{"question": "How many?", "choices": ["1", "2"], "answer": 1}])
-
-
 def stored():
     """`TABLE` with its images inside, and its answers as class labels."""
     rows = {"image": [{"bytes": Path(name).read_bytes()} for name in TABLE.image], "label": [1, 0]}
@@ -128,17 +155,6 @@ def test_embedded_media_and_joined_sources(minicpm):
     assert all(actual[name].equal(wanted[name]) for name in wanted)
     with pytest.raises(InputError, match=r"several splits.*saved:train"):
         read_dataset("saved")
-
-
-def test_folders():
-    for split, name, label in (("train", "a.png", "007"), ("train", "b.png", "NA"), ("test", "a.png", "x")):
-        Path("classes", split, label).mkdir(parents=True)
-        Path("classes", split, label, name).write_bytes(Path(name).read_bytes())
-    labelled = [("classes/train/007/a.png", "So?", "007"), ("classes/train/NA/b.png", "So?", "NA")]
-    assert list(read_dataset("classes", split="train", prompt="So?")) == expected(labelled)
-    Path("classes/train/metadata.csv").write_text("file_name,text\n007/a.png,007\nNA/b.png,NA\n")
-    assert list(read_dataset("classes/train", prompt="So?")) == expected(labelled)
-    assert list(read_dataset("classes:train", prompt="So?")) == expected(labelled)
 
 
 @pytest.mark.slow

@@ -12,12 +12,12 @@ import trl
 from trl.models import prepare_deepspeed, prepare_fsdp
 from trl.trainer.utils import RepeatSampler, add_fused_lm_head
 
+from ...data.columns import refuse_unused_media
 from ...data.layouts import Example, options_of, question_of, read_example
 from ...modeling.core.spans import Features, encoder_outputs_of
-from ...processors.core.messages import LISTED_KEYS, parse_messages, sources_of
+from ...processors.core.messages import LISTED_KEYS
 from ...processors.core.processor import MultimodalProcessor
 from ...processors.core.sequences import TokenSequence, pad_sequences
-from ...processors.core.unread import refuse_unread_media
 from ...utils.errors import InputError, located
 from ..feature_cache import take_frozen
 from .base import MediaTrainer, frozen_copy
@@ -81,8 +81,7 @@ class GRPOTrainer(MediaTrainer, trl.GRPOTrainer):
         example = read_example({key: row[key] for key in _READ if key in row}, Path.cwd(), needs_reply=False)
         if example["messages"][-1]["role"] == "assistant":
             raise InputError("its `prompt` ends with a reply. Move that to a column for the reward functions.")
-        others = {key: value for key, value in row.items() if key not in _READ}
-        refuse_unread_media(others, sources_of(parse_messages(example["messages"])), Path.cwd())
+        refuse_unused_media([row], [key for key in row if key not in _READ])
         return example
 
     def _prompt_of(self, row: Mapping[str, Any]) -> _Prompt:
