@@ -63,16 +63,20 @@ class Mode(TorchDispatchMode):
 
 def run(function, args, kwargs):
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    devices, wanted = {one.device for one in tensors if isinstance(one, OnDevice)}, kwargs.get("device")
+    devices, wanted = {tensor.device for tensor in tensors if isinstance(tensor, OnDevice)}, kwargs.get("device")
     if not devices and getattr(wanted, "type", None) != "sim":
         return function(*args, **kwargs)
     operator = function.overloadpacket
-    indices = [one for one in args[1] if one is not None] if operator in INDEXING else []
-    on_host = [one for one in tensors if one.device.type == "cpu" and one.ndim and not any(one is i for i in indices)]
+    indices = [tensor for tensor in args[1] if tensor is not None] if operator in INDEXING else []
+    on_host = [
+        tensor
+        for tensor in tensors
+        if tensor.device.type == "cpu" and tensor.ndim and not any(tensor is i for i in indices)
+    ]
     target = wanted or (args[0].device if operator in (aten.copy_, *INDEXING) else next(iter(devices)))
     if operator not in (aten.copy_, aten._to_copy) and (len(devices) > 1 or (on_host and not wanted)):
         mixed[f"{function} at {place()[0]}"] += 1
-    by_mask = any(isinstance(one, OnDevice) and one.dtype == torch.bool for one in indices)
+    by_mask = any(isinstance(tensor, OnDevice) and tensor.dtype == torch.bool for tensor in indices)
     unsized = function is aten.repeat_interleave.Tensor and kwargs.get("output_size") is None
     if operator in WAITING or by_mask or unsized or (devices and target.type == "cpu"):
         waits[place()] += 1

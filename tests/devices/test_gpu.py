@@ -1,4 +1,4 @@
-"""`pytest -m gpu`: the product on the machine's GPU. Without one, the same tests run on the CPU."""
+"""Each test runs on the GPU under `pytest -m gpu`, and on the CPU under `pytest -m slow`."""
 
 import contextlib
 from pathlib import Path
@@ -17,8 +17,15 @@ from ..properties.test_01_official_in import GOLDENS, arguments, check
 from ..properties.test_10_precision import real_logits, relative_error
 from ..tiny import NAMES
 
-DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-pytestmark = pytest.mark.gpu
+
+@pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.slow)])
+def device(request):
+    """Without a GPU this fails. A skip would exit with 0, like a pass."""
+    if request.param == "cpu":
+        return torch.device("cpu")
+    if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is None:
+        pytest.fail("torch finds no GPU. `pytest -m slow tests/devices` runs these tests on the CPU.", pytrace=False)
+    return accelerator
 
 
 @pytest.fixture(autouse=True)
@@ -33,12 +40,12 @@ def tiny(request, checkpoints):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("golden", GOLDENS)
-def test_the_goldens(shared, golden, dtype):
+def test_the_goldens(device, shared, golden, dtype):
     with contextlib.chdir(shared / "goldens" / golden):
-        model, processor = polyvlm.load("checkpoint", dtype=dtype, device_map=DEVICE)
-        expected, errors = load_file("expected.safetensors", str(DEVICE)), []
+        model, processor = polyvlm.load("checkpoint", dtype=dtype, device_map=device)
+        expected, errors = load_file("expected.safetensors", str(device)), []
         for case in read_json("cases.json"):
-            inputs = encode(processor, case["messages"], **arguments(case)).to(DEVICE)
+            inputs = encode(processor, case["messages"], **arguments(case)).to(device)
             if dtype == torch.float32:
                 check(model, inputs, [case], expected)
             logits = model(**inputs).logits[0, -8:].detach().float()
@@ -48,16 +55,16 @@ def test_the_goldens(shared, golden, dtype):
 
 
 @pytest.mark.parametrize("quantize", ["4bit", "8bit"])
-def test_quantized_logits_and_qlora(tiny, quantize):
+def test_quantized_logits_and_qlora(device, tiny, quantize):
     def load():
-        return polyvlm.load(tiny.folder, quantize=quantize, dtype="float32", device_map=DEVICE)[0]
+        return polyvlm.load(tiny.folder, quantize=quantize, dtype="float32", device_map=device)[0]
 
     model, conversations = load(), tiny.conversations()
     expected = real_logits(load().dequantize(), tiny.inputs(conversations))
     assert relative_error(real_logits(model, tiny.inputs(conversations)), expected) < 0.05
     torch.manual_seed(0)
     model = get_peft_model(model, polyvlm.lora_config(model)).train()
-    batch, losses = polyvlm.ChatCollator(tiny.processor)(tiny.training_examples()[:4]).to(DEVICE), []
+    batch, losses = polyvlm.ChatCollator(tiny.processor)(tiny.training_examples()[:4]).to(device), []
     optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], 0.01)
     for _ in range(4):
         (loss := model(**batch).loss).backward()
@@ -68,10 +75,10 @@ def test_quantized_logits_and_qlora(tiny, quantize):
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "qwen2.5-omni"])
-def test_compiled_decoding(checkpoints, name):
+def test_compiled_decoding(device, checkpoints, name):
     tiny, compiling = checkpoints(name), CompileConfig(fullgraph=True)
     compiling._compile_all_devices = True
-    model, inputs = tiny.load(device_map=DEVICE), tiny.inputs(tiny.conversations()[:2]).to(DEVICE)
+    model, inputs = tiny.load(device_map=device), tiny.inputs(tiny.conversations()[:2]).to(device)
     torch.compiler.reset()
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     compiled = model.generate(**inputs, **GREEDY, cache_implementation="static", compile_config=compiling)
@@ -79,13 +86,14 @@ def test_compiled_decoding(checkpoints, name):
     assert compiled.equal(model.generate(**inputs, **GREEDY))
 
 
-def test_loading_with_compile(onevision):
-    model, inputs = polyvlm.load(onevision.folder, dtype="float32", compile=True)[0], onevision.conversations()[:2]
-    inputs = onevision.inputs(inputs).to(model.device)
+def test_loading_with_compile(device, onevision):
+    model = polyvlm.load(onevision.folder, dtype="float32", compile=True, device_map=device)[0]
+    inputs = onevision.inputs(onevision.conversations()[:2]).to(device)
     assert model.compiled_steps or model.compile_options
     assert model.generate(**inputs, **GREEDY).equal(model.generate(**inputs, **GREEDY, disable_compile=True))
 
 
+@pytest.mark.usefixtures("device")  # The commands take the GPU if there is one.
 @pytest.mark.parametrize("method", ["--rank 4", "--quantize 4bit", "--full"])
 def test_the_commands(minicpm, method, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

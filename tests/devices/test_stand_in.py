@@ -1,4 +1,4 @@
-"""No work mixes devices, and none makes the host wait in each layer or for each token."""
+"""Generating and training never mix devices, and never make the host wait in each layer or for each token."""
 
 import json
 import subprocess
@@ -29,7 +29,7 @@ def test_planted_faults_are_noticed(report):
 def test_every_work(report, name, devices):
     findings = report[f"{name} {devices}"]
     assert not isinstance(findings, str), findings
-    for one in findings:
-        one["per_token"] = [place for place in one["per_token"] if not place.startswith(STOCK_WAITS)]
+    for work in findings:
+        work["per_token"] = [place for place in work["per_token"] if not place.startswith(STOCK_WAITS)]
     clean = {"same": True, "mixed": [], "per_layer": [], "per_token": []}
     assert findings == [{"work": work, **clean} for work in ("generate", "chat", "predict", "train")]

@@ -40,12 +40,12 @@ def works(tiny):
     def chat(model, tokens):
         chat = polyvlm.Chat(model, processor)
         return [
-            chat.send(one, max_new_tokens=tokens, min_new_tokens=tokens) for one in ([image(40, 30), "So?"], "Why?")
+            chat.send(turn, max_new_tokens=tokens, min_new_tokens=tokens) for turn in ([image(40, 30), "So?"], "Why?")
         ]
 
     def predict(model, tokens):
         found = polyvlm.predict(model, processor, examples, max_new_tokens=tokens, min_new_tokens=tokens)
-        return [one.text or one.error for one in found]
+        return [reply.text or reply.error for reply in found]
 
     def train(model, packing):
         torch.manual_seed(0)
@@ -86,9 +86,9 @@ def findings(tiny, devices, mode):
 def planted(mode):
     """What the stand-in must notice."""
     with mode:
-        one = torch.ones(2, device="sim:0")
+        ones = torch.ones(2, device="sim:0")
         stand_in.mixed.clear(), stand_in.waits.clear()
-        _ = one + one.to("sim:1"), one * torch.ones(2), one.sum().item(), one[one > 0], one.tolist()
+        _ = ones + ones.to("sim:1"), ones * torch.ones(2), ones.sum().item(), ones[ones > 0], ones.tolist()
     return [stand_in.mixed.total(), stand_in.waits.total()]
 
 
