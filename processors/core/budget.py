@@ -1,7 +1,6 @@
-"""Holding one prompt to the limits, before its memory is allocated."""
+"""Checking a prompt against the limits before its memory is allocated."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from PIL import Image
 from transformers import PreTrainedTokenizerBase
@@ -10,25 +9,25 @@ from .limits import enforce, is_set, limits
 
 _PIECE = 2**14  # Characters. Tokenizing takes hundreds of bytes for each, so a long text is counted in pieces.
 _SEAM = 8  # The tokens that a cut between two pieces may add.
-_NO_CONTEXT = 10**12  # A tokenizer that knows no length states more than this.
+_NO_CONTEXT = 10**12  # A tokenizer without a `model_max_length` reports more than this.
 
 
 class Budget:
-    """What a prompt has used so far."""
+    """The tokens and the bytes of images that a prompt has used so far."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer, self.tokens, self.image_bytes = tokenizer, 0, 0
-        self.most_tokens = limits.prompt_tokens
+        self.max_tokens = limits.prompt_tokens
         if not is_set("prompt_tokens") and tokenizer.model_max_length < _NO_CONTEXT:
-            self.most_tokens = max(self.most_tokens, tokenizer.model_max_length)
+            self.max_tokens = max(self.max_tokens, tokenizer.model_max_length)
 
     def check_tokens(self, tokens: int) -> None:
         remedy = "Shorten the text, use fewer or smaller images and frames"
-        enforce("prompt_tokens", tokens, "the prompt has at least", remedy, self.most_tokens)
+        enforce("prompt_tokens", tokens, "the prompt has at least", remedy, self.max_tokens)
 
     def check_texts(self, texts: Sequence[str]) -> None:
-        """Refuse texts that are sure to be too long, having tokenized no more of them than the limit."""
-        if sum(map(len, texts)) <= self.most_tokens:
+        """Refuse texts that are too long. Tokenizing stops as soon as the limit is passed."""
+        if sum(map(len, texts)) <= self.max_tokens:
             return
         tokens = 0
         for piece in (text[start : start + _PIECE] for text in texts for start in range(0, len(text), _PIECE)):
@@ -39,7 +38,7 @@ class Budget:
     def check_count(self, items: int) -> None:
         enforce("media_per_prompt", items, "the prompt has", "Split it")
 
-    def add(self, loaded: Any, tokens: int) -> None:
+    def add(self, loaded: object, tokens: int) -> None:
         """Count an item that was just read."""
         self.tokens += tokens
         self.check_tokens(self.tokens)

@@ -1,4 +1,4 @@
-"""How much an input may cost.
+"""The limits on the size of inputs.
 
 The values live in environment variables. So they hold for the commands, for data loaders' workers however those are
 started, and for the copy of this file in an exported repository.
@@ -12,10 +12,10 @@ from ...utils.errors import InputError
 
 
 class Limit:
-    """One attribute of `limits`. `what` words an amount of it for an error message."""
+    """One attribute of `limits`. `unit` follows an amount in an error message."""
 
-    def __init__(self, default: int, what: str) -> None:
-        self.default, self.what = default, what
+    def __init__(self, default: int, unit: str) -> None:
+        self.default, self.unit = default, unit
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name, self.variable = name, f"POLYVLM_LIMIT_{name.upper()}"
@@ -75,10 +75,10 @@ def how_to_raise(name: str) -> str:
 
 
 def enforce(name: str, amount: float, subject: str, remedy: str, allowed: float | None = None) -> None:
-    """Refuse an `amount` above the limit `name`, or above `allowed`. `subject` leads up to it, as in "it has"."""
+    """Refuse an `amount` above the limit `name`, or above `allowed`. `subject` starts the message, as in "it has"."""
     allowed = getattr(limits, name) if allowed is None else allowed
     if amount > allowed:
         raise InputError(
-            f"{subject} {math.ceil(amount):,} {vars(Limits)[name].what}, and the limit is {allowed:,}. "
+            f"{subject} {math.ceil(amount):,} {vars(Limits)[name].unit}, and the limit is {allowed:,}. "
             f"{remedy}, or {how_to_raise(name)}."
         )

@@ -1,13 +1,13 @@
 """Marks that carry structure through a prompt's text, from the messages to the tokenizer.
 
-They are Unicode noncharacters, which are reserved for such use. `protect` keeps any in a user's text from acting.
+They are Unicode noncharacters, which are reserved for such use. `protect` escapes those in a user's text.
 """
 
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-ESCAPE = "\ufdd0"  # Inside a control token, which then is ordinary text.
+ESCAPE = "\ufdd0"  # Inside a control token, which makes it ordinary text.
 SPAN = "\ufdd1"  # Where a run of placeholders goes.
 REPLY_START = "\ufdd2"
 REPLY_END = "\ufdd3"
@@ -28,7 +28,7 @@ def protect(value: object, tokens: re.Pattern[str] | None = None) -> Any:
     """`value` with the marks and the `tokens` in all its strings turned into ordinary text."""
     if isinstance(value, str):
         value = value.translate(_PROTECT)
-        # Marking every gap also disarms a token inside a longer one.
+        # A mark between all characters also escapes a token that is part of a longer one.
         return tokens.sub(lambda match: ESCAPE.join(match[0]), value) if tokens else value
     if isinstance(value, Mapping):
         return {protect(key, tokens): protect(item, tokens) for key, item in value.items()}

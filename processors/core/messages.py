@@ -1,10 +1,11 @@
-"""Checking chat messages and bringing them into one form, in which content is a list of texts and `Media`."""
+"""Checking chat messages, and parsing their content into a list of texts and `Media`."""
 
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import UnionType
 from typing import Any, NotRequired, TypedDict
 
 from ...configs.base import MEDIA_KEYS, TOKEN_TYPES
@@ -25,13 +26,14 @@ class ChatMessage(TypedDict):
     tool_call_id: NotRequired[str]
 
 
-Message = dict[str, Any]  # A parsed one, whose `content` is a list of strings and `Media`.
+Message = dict[str, Any]  # A parsed message, whose `content` is a list of strings and `Media`.
+Options = dict[str, Any]  # Keywords of a processor's call, or of one message part.
 
 PART_TYPES = (*TOKEN_TYPES, "document")  # The processor turns a document into an image for each page.
 # The keys under which a message lists media beside its content, with the type of part for each.
 LISTED_KEYS = MEDIA_KEYS | {"document": "document", "documents": "document"}
 
-# OpenAI's kinds of part, and the two that servers have added: the modality, and the key of the source.
+# The parts of OpenAI's API and vLLM's two additions, each with its modality and the key that holds its source.
 _NESTED_PARTS = {
     "image_url": ("image", "url"),
     "video_url": ("video", "url"),
@@ -40,7 +42,7 @@ _NESTED_PARTS = {
     "file": ("document", "file_data"),
 }
 # The other fields of a message that code or templates rely on.
-_FIELD_TYPES: dict[str, tuple[Any, str]] = {
+_FIELD_TYPES: dict[str, tuple[type | UnionType, str]] = {
     "tool_calls": (list | tuple, "a list"),
     "tool_call_id": (str | int, "a string"),
     "reasoning_content": (str, "a string"),
@@ -61,12 +63,12 @@ class Media:
 
     modality: str
     source: Any
-    options: dict[str, Any] = field(default_factory=dict)
+    options: Options = field(default_factory=dict)
     loaded: Any = None
     _prepared: tuple[object, Item] | None = None
 
-    def remembered(self, settings: object, prepare: Callable[[], Item]) -> Item:
-        """The result of `prepare`, which a conversation's later turns take over while the `settings` stay."""
+    def prepare_once(self, settings: object, prepare: Callable[[], Item]) -> Item:
+        """The result of `prepare`. It is cached for later turns, as long as `settings` do not change."""
         if self._prepared is None or self._prepared[0] != settings:
             self._prepared = settings, prepare()
         return replace(self._prepared[1], tensors=dict(self._prepared[1].tensors))
@@ -93,7 +95,7 @@ def media_of(messages: Sequence[Message]) -> list[Media]:
     return [part for message in messages for part in message["content"] if isinstance(part, Media)]
 
 
-def sources_of(messages: Sequence[Message]) -> list[tuple[str, Any]]:
+def sources_of(messages: Sequence[Message]) -> list[tuple[str, object]]:
     """The modality and the source of everything that the model gets to see or hear."""
     media = media_of(messages)
     tracks = [("audio", item.options["audio_track"]) for item in media if "audio_track" in item.options]
@@ -133,7 +135,7 @@ def as_flag(value: object) -> bool | None:
 
 
 def check_text(text: str) -> str:
-    """`text`, if a tokenizer can take it."""
+    """Return `text`, or refuse it if it is not valid Unicode."""
     if found := _SURROGATE.search(text):
         raise InputError(
             f"its text has the lone surrogate {found[0]!r} at position {found.start()}. Decode it with the encoding "
@@ -142,9 +144,9 @@ def check_text(text: str) -> str:
     return text
 
 
-def _as_mapping(value: Any) -> Any:
+def _as_mapping(value: object) -> object:
     """A pydantic model or a dataclass as a dict, as transformers takes them for messages. Any other value stays."""
-    if callable(getattr(value, "model_dump", None)):
+    if hasattr(value, "model_dump"):
         return value.model_dump()
     if dataclasses.is_dataclass(value) and not isinstance(value, Media | Video):
         return {entry.name: _as_mapping(getattr(value, entry.name)) for entry in dataclasses.fields(value)}
@@ -193,7 +195,7 @@ def _refuse_unread_media(fields: Iterable[tuple[object, object]], has_media: boo
 
 
 def _add_listed(parts: list[str | Media], key: str, value: object) -> None:
-    """Media that a message lists beside its content, as Ollama's do, fills its empty parts or else goes first."""
+    """Add media that is listed beside the content, as in Ollama. It fills empty parts, or else goes first."""
     sources = (
         list(value) if isinstance(value, list | tuple) else [] if isinstance(value, str) and not value else [value]
     )
@@ -207,7 +209,7 @@ def _add_listed(parts: list[str | Media], key: str, value: object) -> None:
     elif sources:
         raise InputError(
             f"it has {len(sources)} file(s) in `{key}`, but {len(empty)} tag(s) or empty part(s) for them. Give each "
-            "file one, or write all media into `content`."
+            "file a tag or a part, or write all media into `content`."
         )
 
 
@@ -228,7 +230,7 @@ def _parse_part(part: object) -> str | Media:
         return _parse_nested_part(kind, fields)
     sources = [fields.pop(key) for key in (kind, "path", "url", "base64") if key in fields]
     if len(sources) > 1:
-        raise InputError(f"one {kind} part names {len(sources)} sources. Give each a part of its own.")
+        raise InputError(f"one {kind} part names {len(sources)} sources. Write a separate part for each.")
     return Media(kind, sources[0] if sources else None, fields)
 
 

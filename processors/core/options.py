@@ -1,14 +1,13 @@
-"""The options of a processor call: which exist, and how the text options shape a batch."""
+"""Merging and checking the options of a processor call, and applying the text options to a batch."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
 
 from transformers import BatchFeature, PreTrainedTokenizerBase
 
 from ...utils.checkpoint_files import without_nones
 from ...utils.errors import InputError, require_integer
-from .messages import Media
+from .messages import Media, Options
 from .sequences import TokenSequence, pad_sequences
 
 VIDEO_OPTIONS = ("num_frames", "fps", "do_sample_frames")
@@ -87,8 +86,8 @@ def check_names(names: Iterable[str], known: Collection[str]) -> None:
         raise InputError(f"the option `{unknown[0]}` is unknown here. The options are: {', '.join(known) or 'none'}.")
 
 
-def merge_options(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """`defaults` with `overrides`. One that decides the frames, the audio or thinking replaces its alternatives too."""
+def merge_options(defaults: Options, overrides: Options) -> Options:
+    """`defaults` with `overrides`. An override such as `fps` also replaces its alternatives, such as `num_frames`."""
     defaults, overrides = flatten_options(defaults), flatten_options(overrides)
     alternatives = (VIDEO_OPTIONS, AUDIO_FLAGS, THINKING_OPTIONS)
     replaced = {name for names in alternatives if overrides.keys() & set(names) for name in names}
@@ -101,24 +100,24 @@ def merge_options(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
     return {name: value for name, value in merged.items() if name not in _SHARED_OPTIONS} | groups
 
 
-def _shared_options(options: Mapping[str, Any], group: str) -> dict[str, Any]:
+def _shared_options(options: Options, group: str) -> Options:
     return {name: options[name] for name in _SHARED_OPTIONS if name in options} | options.get(group, {})
 
 
-def options_for(media: Media, options: Mapping[str, Any]) -> dict[str, Any]:
+def options_for(media: Media, options: Options) -> Options:
     """The options for one item: those of the call, then those of its modality's group, then those of its part."""
     ungrouped = {name: value for name, value in options.items() if name not in MEDIA_GROUPS.values()}
     return merge_options(ungrouped | options.get(MEDIA_GROUPS.get(media.modality, ""), {}), media.options)
 
 
-def pixel_options(options: Mapping[str, Any]) -> dict[str, Any]:
+def pixel_options(options: Options) -> Options:
     """Those of `options` that go to the image or video processor as they are."""
     if not options.get("do_rescale", True):
         raise InputError("`do_rescale` is False, but pixels from 0 to 1 are recognised without it. Leave it out.")
     return {name: options[name] for name in PIXEL_OPTIONS if name in options}
 
 
-def flatten_options(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def flatten_options(kwargs: Options) -> Options:
     """The options that are set in `kwargs`, which may be nested in groups as in transformers."""
     options = without_nones(kwargs)
     for group in ("processor_kwargs", "text_kwargs", "audio_kwargs", *MEDIA_GROUPS.values(), "common_kwargs"):
@@ -132,7 +131,7 @@ def flatten_options(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def split_options(kwargs: Mapping[str, Any], media_names: Collection[str]) -> tuple[TextOptions, dict[str, Any]]:
+def split_options(kwargs: Options, media_names: Collection[str]) -> tuple[TextOptions, Options]:
     """The text options and the media options among `kwargs`."""
     options = flatten_options(kwargs)
     pixel_options(options)  # This refuses a wrong one also in a call without pixels.

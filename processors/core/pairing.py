@@ -1,4 +1,4 @@
-"""Pairing the media of a call with the prompts, and the markers in them, that they belong to."""
+"""Assigning the media of a call to its prompts, and to the markers in each prompt."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".
 _BATCH_AXES = {"image": 4, "video": 5}
 
 
-def distribute(prompts: Sequence[str], inputs: Mapping[str, Any], markers: Mapping[str, str]) -> list[list[Media]]:
+def distribute(prompts: Sequence[str], inputs: Mapping[str, object], markers: Mapping[str, str]) -> list[list[Media]]:
     """Each prompt's media. Per modality, `inputs` has one item, a flat list, or one list per prompt."""
     media: list[list[Media]] = [[] for _ in prompts]
     for modality, sources in inputs.items():
@@ -27,7 +27,7 @@ def distribute(prompts: Sequence[str], inputs: Mapping[str, Any], markers: Mappi
 
 def locate(prompt: str, media: Sequence[Media], markers: Mapping[str, str]) -> list[str | Media]:
     """`prompt` cut at its markers, with the item that each stands for in its place."""
-    parts: list[Any] = any_of(markers.values()).split(prompt)
+    parts: list[str | Media] = list(any_of(markers.values()).split(prompt))
     for modality, marker in markers.items():
         places = [index for index in range(1, len(parts), 2) if parts[index] == marker]
         items = [item for item in media if item.modality == modality]
@@ -49,7 +49,7 @@ def flatten_media(modality: str, sources: object) -> list[object]:
     return items
 
 
-def _per_prompt(modality: str, sources: object, wanted: list[int]) -> list[list[Any]]:
+def _per_prompt(modality: str, sources: object, wanted: list[int]) -> list[list[object]]:
     entries = _as_list(modality, sources)
     if not entries:
         return [[] for _ in wanted]
@@ -73,7 +73,7 @@ def _per_prompt(modality: str, sources: object, wanted: list[int]) -> list[list[
     )
 
 
-def _as_list(modality: str, value: Any) -> list[Any]:
+def _as_list(modality: str, value: Any) -> list[object]:
     if value is None:
         return []
     return [value] if _is_item(modality, value) else list(value)

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -17,11 +17,21 @@ from ...utils.checkpoint_files import read_json, without_nones
 from ...utils.errors import InputError, located
 from ..media.image import load_image
 from ..media.sampling import Timeline, check_sampling, every_frame
-from ..media.video import holds_frames, read_video
+from ..media.video import Video, holds_frames, read_video
 from .budget import Budget
 from .documents import expand_documents
 from .marks import protect
-from .messages import Media, Message, check_text, is_batch, media_of, parse_messages, refuse_lost_media, texts_of
+from .messages import (
+    Media,
+    Message,
+    Options,
+    check_text,
+    is_batch,
+    media_of,
+    parse_messages,
+    refuse_lost_media,
+    texts_of,
+)
 from .options import (
     MEDIA_GROUPS,
     PIXEL_OPTIONS,
@@ -35,7 +45,7 @@ from .options import (
 from .pairing import distribute, locate
 from .sequences import Item, Span, TokenSequence
 from .task import Task
-from .template import Template, as_typed_parts, choose_template
+from .template import Content, Template, as_typed_parts, choose_template
 from .text import TextEncoder
 from .vocabulary import REMEDY, check_vocabulary
 
@@ -57,22 +67,22 @@ class MultimodalProcessor(ProcessorMixin):
 
     @property
     def markers(self) -> dict[str, str]:
-        """For each modality that the model takes, what stands for one item in a rendered prompt."""
+        """For each modality that the model takes, the text that stands for an item in a rendered prompt."""
         raise NotImplementedError
 
-    def prepare(self, media: Media, options: dict[str, Any]) -> Item:
+    def prepare(self, media: Media, options: Options) -> Item:
         """The text, the spans and the tensors for loaded `media`."""
         raise NotImplementedError
 
     # What a family may override.
 
-    # For a family that leaves `AutoProcessor` to transformers: the class that it gives.
+    # transformers' own class, if `AutoProcessor` still returns that for this family.
     stock_class: ClassVar[type[ProcessorMixin] | None] = None
     # What the template writes before a finished reply, but the model must write itself after the generation prompt.
     reply_prefix: ClassVar[str] = ""
     # A pattern for the turn and media markers that are neither in the template nor among the `placeholders`.
     reserved_tokens: ClassVar[str] = "(?!)"
-    # The options that ask for more of a frame's detail than the defaults use. With one, no frame is scaled down early.
+    # The options that ask for more detail than the default. If one is set, frames are not scaled down while decoding.
     detail_options: ClassVar[tuple[str, ...]] = ()
     # The options that `from_pretrained` leaves to the image processor or its like. The others become the task's.
     preprocessor_options: ClassVar[tuple[str, ...]] = PIXEL_OPTIONS
@@ -82,21 +92,21 @@ class MultimodalProcessor(ProcessorMixin):
         """The tokens without which the tokenizer cannot write a prompt with media."""
         return self.markers.values()
 
-    def expand(self, parts: list[str | Media], options: dict[str, Any]) -> list[str | Item]:
-        """One prompt's texts and prepared media, in order. This is for a family whose items bear on each other."""
+    def expand(self, parts: list[str | Media], options: Options) -> list[str | Item]:
+        """A prompt's texts and prepared media, in order. Override this if one item affects how another is prepared."""
 
         def prepared(media: Media) -> Item:
             merged = options_for(media, options)
-            return media.remembered(merged, partial(self.prepare, media, merged))
+            return media.prepare_once(merged, partial(self.prepare, media, merged))
 
         return [part if isinstance(part, str) else prepared(part) for part in parts]
 
-    def pick_frames(self, timeline: Timeline, options: dict[str, Any]) -> list[int]:
+    def pick_frames(self, timeline: Timeline, options: Options) -> list[int]:
         """The frames to take from a video file when no sampling is asked for. They must be bounded in number."""
         return timeline.spread(MAX_FRAMES)
 
-    def count_tokens(self, media: Media, options: dict[str, Any]) -> int:
-        """The placeholders that loaded `media` will take at least, found without preparing its tensors."""
+    def count_tokens(self, media: Media, options: Options) -> int:
+        """A lower bound on the placeholders of loaded `media`, computed without preparing its tensors."""
         return 0
 
     @property
@@ -110,17 +120,17 @@ class MultimodalProcessor(ProcessorMixin):
         return {}
 
     def with_task(self, task: Task) -> Self:
-        """A copy that has `task` in the place of its own. It shares the tokenizer."""
+        """A copy of this processor with `task` as its task. It shares the tokenizer."""
         changed = copy.copy(self)
         changed.task = replace(task, processor_kwargs=merge_options({}, task.processor_kwargs), checkpoint_options={})
-        changed.sort_arguments()  # An unknown option is then one error, and not one in every example.
+        changed.sort_arguments()  # Refuse an unknown option now, and not once for every example.
         return changed
 
-    def template_content(self, parts: list[str | Media]) -> Any:
+    def template_content(self, parts: list[str | Media]) -> Content:
         """A message's content in the form that the chat template takes."""
         return as_typed_parts(parts)
 
-    def template_defaults(self) -> dict[str, Any]:
+    def template_defaults(self) -> Options:
         return {}
 
     def show_prompt(self, messages: list[Message], template: Template) -> str:
@@ -128,27 +138,29 @@ class MultimodalProcessor(ProcessorMixin):
         return template.render(messages)
 
     def control_markers(self) -> Iterable[str]:
-        """What a message must not be able to write, besides the tokenizer's special tokens."""
+        """The markers that are escaped in a message's text, besides the tokenizer's special tokens."""
         return self.markers.values()
 
     def distribute_media(
-        self, prompts: Sequence[str], inputs: dict[str, Any], options: dict[str, Any]
+        self, prompts: Sequence[str], inputs: dict[str, object], options: Options
     ) -> list[list[Media]]:
         return distribute(prompts, inputs, self.markers)
 
     def locate_media(self, prompt: str, media: list[Media]) -> list[str | Media]:
         return locate(prompt, media, self.markers)
 
-    def options_per_sequence(self, options: dict[str, Any], sequences: int) -> list[dict[str, Any]]:
+    def options_per_sequence(self, options: Options, sequences: int) -> list[Options]:
         return [options] * sequences
 
     def span_ids(self, span: Span, start: int) -> list[int]:
         """The ids of a span that begins at position `start` of its sequence."""
         return [self.tokenizer.convert_tokens_to_ids(span.token)] * span.length
 
-    def load_media(self, media: Media, options: dict[str, Any]) -> Any:
-        if media.modality == "image":
-            return load_image(media.source)
+    def load_media(self, media: Media, options: Options) -> object:
+        """What `prepare` finds in `media.loaded`."""
+        return load_image(media.source) if media.modality == "image" else self.load_frames(media, options)
+
+    def load_frames(self, media: Media, options: Options) -> Video:
         read = partial(read_video, media.source, may_shrink=options.keys().isdisjoint(self.detail_options))
         if not options.get("do_sample_frames", True):
             return read(None, None, every_frame)
@@ -173,8 +185,8 @@ class MultimodalProcessor(ProcessorMixin):
         return ["input_ids", "attention_mask", "mm_token_type_ids", *media]
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: str | PathLike[str], *args: Any, **kwargs: Any) -> Any:
-        # `generate` continues from the last column. As a keyword, the side would also reach the audio's preprocessor.
+    def from_pretrained(cls, pretrained_model_name_or_path: str | PathLike[str], *args: Any, **kwargs: Any) -> Self:
+        # `generate` needs left padding. It is set afterwards, since the keyword would also reach the feature extractor.
         side = kwargs.pop("padding_side", "left" if kwargs.get("tokenizer") is None else None)
         names = [name for name in cls.option_names() if name in kwargs and name not in cls.preprocessor_options]
         options = {name: kwargs.pop(name) for name in names}
@@ -196,7 +208,7 @@ class MultimodalProcessor(ProcessorMixin):
         self.task.save_pretrained(Path(json_file_path).parent)
 
     @classmethod
-    def read_config(cls, checkpoint: str | PathLike[str], kwargs: dict[str, Any]) -> MultimodalConfig | None:
+    def read_config(cls, checkpoint: str | PathLike[str], kwargs: Options) -> MultimodalConfig | None:
         config = read_json(checkpoint, "config.json", kwargs)
         return cls.config_class.from_dict(config) if config else None
 
@@ -210,11 +222,11 @@ class MultimodalProcessor(ProcessorMixin):
         return settings | without_nones(saved), unused
 
     def __call__(
-        self, images: Any = None, text: object = None, videos: Any = None, audio: Any = None, **kwargs: Any
+        self, images: object = None, text: object = None, videos: object = None, audio: object = None, **kwargs: Any
     ) -> BatchFeature:
         """Model inputs for prompts that are already rendered, and the media that their markers stand for.
 
-        Each modality's items come as one list per prompt, or as a flat list that is dealt out in order.
+        Each modality's items come as one list per prompt, or as a flat list that fills the markers in order.
         """
         prompts = [text] if isinstance(text, str) else text
         if not isinstance(prompts, list | tuple) or not prompts or not all(isinstance(p, str) for p in prompts):
@@ -305,12 +317,12 @@ class MultimodalProcessor(ProcessorMixin):
     def option_names(cls) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for names in cls.media_options.values() for name in names))
 
-    def _tokenizer_defaults(self) -> dict[str, Any]:
+    def _tokenizer_defaults(self) -> Options:
         """The padding and truncation that the tokenizer was loaded with, unless the task sets them."""
         names = {"padding", "pad_to_multiple_of", "truncation", "max_length"} - self.task.processor_kwargs.keys()
         return {name: value for name, value in self.tokenizer.init_kwargs.items() if name in names}
 
-    def _without_template_variables(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def _without_template_variables(self, kwargs: Options) -> Options:
         names = (*TEXT_OPTIONS, *MEDIA_GROUPS.values(), *self.option_names())
         return {name: value for name, value in kwargs.items() if name in names}
 
@@ -318,8 +330,8 @@ class MultimodalProcessor(ProcessorMixin):
         """Whether `name` is an option of this processor or a variable of its chat template."""
         return name in (*TEXT_OPTIONS, *self.option_names()) or self.sort_arguments()[0].reads(name)
 
-    def sort_arguments(self, **kwargs: Any) -> tuple[Template, TextOptions, dict[str, Any]]:
-        """The template with its variables, the text options and the media options. The task gives their defaults."""
+    def sort_arguments(self, **kwargs: Any) -> tuple[Template, TextOptions, Options]:
+        """The template with its variables, the text options and the media options, with the task's as defaults."""
         kwargs = merge_options(self.task.processor_kwargs, kwargs)
         options = self._without_template_variables(kwargs)
         variables = {name: value for name, value in kwargs.items() if name not in options}
@@ -349,7 +361,7 @@ class MultimodalProcessor(ProcessorMixin):
         self,
         prompt: str,
         media: list[Media],
-        options: dict[str, Any],
+        options: Options,
         text_options: TextOptions,
         text: TextEncoder,
         close_replies: bool = False,
@@ -381,7 +393,7 @@ def _located_in_batch(index: int, sequences: int) -> AbstractContextManager[None
 
 
 def as_multimodal(processor: ProcessorMixin) -> MultimodalProcessor:
-    """`processor`, or ours with the same parts if it is one that `AutoProcessor` leaves to transformers."""
+    """`processor` as one of polyvlm's. transformers' own class, as for SmolVLM, is rebuilt from its parts."""
     for family in MultimodalProcessor.__subclasses__():
         if type(processor) is family.stock_class:
             names = list(inspect.signature(family.__init__).parameters)[1:]

@@ -47,14 +47,14 @@ def mark_replies(
 ) -> str:
     """`prompt` with marks around each reply that is learned, and the end token after it.
 
-    Templates trim replies, drop reasoning and add tool calls, so a reply cannot be searched for. It is the stretch
-    that changes when the message is swapped for a probe. One rendering usually shows all of them. If the
+    Templates trim replies, drop reasoning and add tool calls, so a reply cannot be searched for. It is the text
+    that changes when the message is replaced by a probe. One rendering usually finds all replies. If the
     template has `{% generation %}` blocks, those of the `blocks` that touch a reply say what is learned of it.
     """
 
     def find(indices: set[int]) -> list[range]:
         probe = {"role": "assistant", "content": [PROBE]}
-        around = render([probe if index in indices else one for index, one in enumerate(messages)]).split(PROBE)
+        around = render([probe if index in indices else message for index, message in enumerate(messages)]).split(PROBE)
         return _between(prompt, around, text) if len(around) > len(indices) else []
 
     learned = learned_replies(messages)
@@ -87,7 +87,7 @@ def _with_end_token(prompt: str, end: int, text: TextEncoder) -> int:
 
 
 def _between(prompt: str, around: Sequence[str], text: TextEncoder) -> list[range]:
-    """The stretches of `prompt` between the texts `around` the probes, or none if one of those is not there."""
+    """The ranges of `prompt` between the texts `around` the probes. The list is empty if a text is not found."""
     first, *inner, last = around
     start, found = common_length(prompt, first.removesuffix(text.reply_prefix)), []
     for piece in (piece.removesuffix(text.reply_prefix) for piece in inner):

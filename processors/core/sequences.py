@@ -35,7 +35,7 @@ class Item:
 
     @property
     def modalities(self) -> set[str]:
-        """Those of its spans, such as video and audio for a video with audio."""
+        """The modalities of its spans. A video with audio has two."""
         return {span.modality for span in self.spans}
 
     def __eq__(self, other: object) -> bool:
@@ -43,13 +43,17 @@ class Item:
         return (
             isinstance(other, Item)
             and self.tensors.keys() == other.tensors.keys()
-            and all(own is other.tensors[name] or own.equal(other.tensors[name]) for name, own in self.tensors.items())
+            and all(_equal(tensor, other.tensors[name]) for name, tensor in self.tensors.items())
         )
+
+
+def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first is second or first.equal(second)
 
 
 @dataclass
 class TokenSequence:
-    """Per token its id, its `mm_token_type_ids` value and whether it is part of a reply; per item its tokens."""
+    """A tokenized prompt. The first three lists have an entry for each token, and the other two for each item."""
 
     ids: list[int] = field(default_factory=list)
     token_types: list[int] = field(default_factory=list)
@@ -93,11 +97,11 @@ class TokenSequence:
 class ModelInputs(BatchFeature):
     """A `BatchFeature` that a pipeline can batch with those of chats that have other media, or none.
 
-    A pipeline adds the chat under `text`, and then insists on equal keys. So the media moves under one key, whose
-    values the pipeline lists and `generate` joins.
+    A pipeline adds the chat under `text`, and then requires all samples to have the same keys. So at that point the
+    media moves under the key `sequence_media`. The pipeline collects its values in a list, and `generate` joins them.
     """
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         if key == "text" and isinstance(value, Chat):
             names = self.keys() - {"input_ids", "attention_mask", "mm_token_type_ids"}
             self.data["sequence_media"] = {name: self.data.pop(name) for name in names}

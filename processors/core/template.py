@@ -15,14 +15,17 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from ...utils.errors import InputError
 from ..media.download import hide_credentials
 from .marks import PROBE, REPLY_START, protect
-from .messages import Media, Message
+from .messages import Media, Message, Options
 from .replies import is_learned, mark_replies
 from .text import TextEncoder
+
+Content = str | list[dict[str, str]]  # A message's content as a template gets it.
 
 _RENDER_ARGUMENTS = ("add_generation_prompt", "continue_final_message")
 _GENERATION_TAG = re.compile(r"\{%[-+\s]*(end)?generation[-+\s]*%\}")  # Only transformers' Jinja knows these tags.
 _USUAL_ROLES = ("system", "user", "assistant")
-_FEATURES = ("documents", "enable_thinking", "load_audio_from_video", "tools")  # Any model can do without these.
+# A template that lacks one of these features still takes the variable, if it is empty or False.
+_FEATURES = ("documents", "enable_thinking", "load_audio_from_video", "tools")
 
 
 @dataclass(frozen=True)
@@ -30,12 +33,12 @@ class Template:
     """`defaults` are the model's own variables, such as `bos_token`; `variables` come from the caller."""
 
     source: str
-    content: Callable[[list[str | Media]], Any]  # A message's parts in the form that `source` takes.
-    defaults: Mapping[str, Any]
-    variables: Mapping[str, Any]
+    content: Callable[[list[str | Media]], Content]  # A message's parts in the form that `source` takes.
+    defaults: Options
+    variables: Options
 
     def check(self) -> None:
-        """Refuse a variable that would be ignored, be it a typing error or a feature that the model lacks."""
+        """Refuse a variable that would be ignored, such as a typing error or a feature that the model lacks."""
         for name, value in self.variables.items():
             if name == "load_audio_from_video" and value:  # `transformers serve` asks every model for it.
                 warnings.warn("This model does not hear, so it gets no video's audio.", stacklevel=2)
@@ -48,7 +51,7 @@ class Template:
         return name in _RENDER_ARGUMENTS or name in _variables_of(self.source)
 
     def with_readable_content(self, markers: Mapping[str, str]) -> "Template":
-        """This template with the form of content that `source` reads. A user's own may not take the family's."""
+        """This template with content as parts or as text, whichever it can read. A user's template may need either."""
         for content in (self.content, as_typed_parts, partial(as_text, markers=markers)):
             plain = replace(self, content=content, variables={**self.variables, "continue_final_message": False})
             with suppress(InputError):
@@ -66,9 +69,10 @@ class Template:
         conversation = [message | {"content": self.content(message["content"])} for message in messages]
         variables = {**self.defaults, **self.variables, "return_assistant_tokens_mask": self._has_generation_blocks}
         try:
-            [prompt], blocks = render_jinja_template([conversation], chat_template=self.source, **variables)
-        except (TemplateError, TypeError) as error:  # The second comes from a field of the wrong type.
+            rendered: Any = render_jinja_template([conversation], chat_template=self.source, **variables)
+        except (TemplateError, TypeError) as error:  # A field of the wrong type causes a `TypeError`.
             raise InputError(f"the chat template refuses these messages: {error}. Correct them.") from error
+        [prompt], blocks = rendered  # transformers annotates it as a string.
         return prompt, [range(start, end) for sequence in blocks for start, end in sequence]
 
     @property

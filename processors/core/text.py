@@ -11,7 +11,7 @@ from ...configs.base import TOKEN_TYPES
 from .marks import ESCAPE, REPLY_END, REPLY_START, SPAN, any_of, reveal
 from .sequences import Item, Span, TokenSequence
 
-# What a model writes itself, and what templates look for in a reply.
+# The tags that a model writes itself, and that templates look for in a reply.
 _REPLY_TAG = re.compile(r"think|tool_call|execute_|action_|plugin")
 # A role's own token, and the turn and media markers of Qwen's vocabulary, which four of the families have.
 _RESERVED = r"\W+(?i:system|user|assistant|tool)\W+|<\|(endoftext|im_start|im_end)\|>"
@@ -30,8 +30,8 @@ class _Context(NamedTuple):
 class TextEncoder:
     """A tokenizer together with what is known about its control tokens.
 
-    Those are its special tokens and the family's `markers`. In a reply, only turn markers and media placeholders are:
-    the `placeholders`, the tokens that `template` writes, and those that the pattern `reserved` matches.
+    The control tokens are its special tokens and the family's `markers`. In a reply, only turn markers and media
+    placeholders count: the `placeholders`, the tokens that `template` writes, and those that `reserved` matches.
     """
 
     def __init__(
@@ -117,11 +117,11 @@ class TextEncoder:
 
     def _start_again(self, before: _Context, text: str) -> _Context:
         """A context of `text` alone, so that the earlier turns are not tokenized once more for each later one."""
-        text = self._carried(before.text) + text
+        text = self._open_tags(before.text) + text
         return _Context(text, self._encode(text))
 
-    def _carried(self, text: str) -> str:
-        """What of `text` still bears on the tokens after the next control token. With most tokenizers nothing does."""
+    def _open_tags(self, text: str) -> str:
+        """The tags in `text` that still affect the tokens after the next control token. Most tokenizers have none."""
         return self.tokenizer.open_tags(text) if hasattr(self.tokenizer, "open_tags") else ""
 
     def _adds_start_token(self) -> bool:
@@ -144,13 +144,13 @@ class TextEncoder:
         if ESCAPE not in text:
             return self._ids(text)
         ids: list[int] = []
-        carried = ""
+        open_tags = ""
         for index, stretch in enumerate(self.added.split(text)):
             if index % 2:
                 ids.append(self.added_ids[stretch])
             elif stretch:
-                ids += self._spell_out(carried + reveal(stretch))[len(self._ids(carried)) :]
-            carried = self._carried(carried + stretch)
+                ids += self._spell_out(open_tags + reveal(stretch))[len(self._ids(open_tags)) :]
+            open_tags = self._open_tags(open_tags + stretch)
         return ids
 
     def _spell_out(self, text: str) -> list[int]:

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from ...configs.deepseek_v4 import IMAGE_MARKER, DeepseekV4VisionConfig, Slot, block_layout, block_length, lead_pads
 from ...utils.errors import InputError
 from ..core.marks import SPAN
-from ..core.messages import Media, Message
+from ..core.messages import Media, Message, Options
 from ..core.processor import MultimodalProcessor
 from ..core.sequences import Item, Span, TokenSequence
 from .canvas import Canvas
@@ -60,7 +60,7 @@ class DeepseekV4VisionProcessor(MultimodalProcessor):
 
     @property
     def image_processor(self) -> Canvas:
-        """Under this name because a pipeline cannot batch images without one."""
+        """The canvas, under this name because a pipeline cannot batch images without an `image_processor`."""
         return Canvas(*(getattr(self, key) for key in _CANVAS_KEYS))
 
     def control_markers(self) -> Iterable[str]:
@@ -84,11 +84,11 @@ class DeepseekV4VisionProcessor(MultimodalProcessor):
                 ranks = {call["id"]: rank for rank, call in enumerate(calls) if call["id"]}
         return messages
 
-    def count_tokens(self, media: Media, options: dict[str, Any]) -> int:
-        """The block without the up to three pads that its place in the prompt calls for."""
+    def count_tokens(self, media: Media, options: Options) -> int:
+        """The length of the block without its leading pads, which depend on its place in the prompt."""
         return block_length(*self.image_processor.cells(*self.image_processor.grid(*media.loaded.size)))
 
-    def prepare(self, media: Media, options: dict[str, Any]) -> Item:
+    def prepare(self, media: Media, options: Options) -> Item:
         patches = self.image_processor.patches(media.loaded)
         rows, columns, _ = patches.shape
         span = Span("image", IMAGE_MARKER, self.count_tokens(media, options))

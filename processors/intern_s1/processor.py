@@ -9,13 +9,14 @@ from transformers import BaseImageProcessor, InternVLVideoProcessor, PreTrainedT
 from ...configs.intern_s1 import InternS1Config
 from ...utils.errors import InputError, require_integer
 from ..core.marks import SPAN
-from ..core.messages import Media
+from ..core.messages import Media, Options
 from ..core.options import PIXEL_OPTIONS, VIDEO_OPTIONS, pixel_options
 from ..core.processor import MultimodalProcessor
 from ..core.sequences import Item, Span
+from ..core.template import Content
 from ..media.sampling import Timeline
 
-_MOST_TILES = 4096  # Far beyond the model's context. The search for a grid takes the square of this.
+_MAX_TILES = 4096  # Far beyond the model's context. The search for a grid is quadratic in this.
 _TILING_OPTIONS = ("crop_to_patches", "min_patches", "max_patches")
 
 
@@ -53,42 +54,42 @@ class InternS1Processor(MultimodalProcessor):
     def placeholders(self) -> tuple[str, ...]:
         return (self.tokenizer.start_image_token, self.tokenizer.end_image_token, self.markers["image"])
 
-    def template_content(self, parts: list[str | Media]) -> Any:
+    def template_content(self, parts: list[str | Media]) -> Content:
         texts = [part for part in parts if isinstance(part, str)]
         # The template finds a reply's reasoning only in a string.
         return "\n".join(texts) if len(texts) == len(parts) else super().template_content(parts)
 
-    def pick_frames(self, timeline: Timeline, options: dict[str, Any]) -> list[int]:
+    def pick_frames(self, timeline: Timeline, options: Options) -> list[int]:
         if "fps" not in options:
             return super().pick_frames(timeline, options)
         return timeline.spread(max(1, int(len(timeline) * options["fps"] / timeline.rate + 1e-9)))
 
-    def count_tokens(self, media: Media, options: dict[str, Any]) -> int:
+    def count_tokens(self, media: Media, options: Options) -> int:
         if media.modality == "video":
             return len(media.loaded.frames) * self.image_seq_length
         tiles = self.image_processor.get_number_of_image_patches(*media.loaded.size[::-1], self._tiling(options))
         return tiles * self.image_seq_length
 
-    def prepare(self, media: Media, options: dict[str, Any]) -> Item:
+    def prepare(self, media: Media, options: Options) -> Item:
         return (self._image if media.modality == "image" else self._video)(media, options)
 
-    def _tiling(self, options: dict[str, Any]) -> dict[str, Any]:
+    def _tiling(self, options: Options) -> Options:
         limits = {name: options.get(name, getattr(self.image_processor, name)) for name in _TILING_OPTIONS[1:]}
         for name, value in limits.items():
             require_integer(name, value)
         if limits["min_patches"] > limits["max_patches"]:
-            raise InputError(f"`min_patches` is more than `max_patches` in {limits}. Lower the one or raise the other.")
-        if limits["max_patches"] > _MOST_TILES:
-            raise InputError(f"`max_patches` is {limits['max_patches']}. Pass at most {_MOST_TILES}.")
+            raise InputError(f"`min_patches` is more than `max_patches` in {limits}. Lower it, or raise `max_patches`.")
+        if limits["max_patches"] > _MAX_TILES:
+            raise InputError(f"`max_patches` is {limits['max_patches']}. Pass at most {_MAX_TILES}.")
         # The checkpoints' files turn tiling off, and the authors' processor turns it on again.
         return limits | {"crop_to_patches": options.get("crop_to_patches", True)}
 
-    def _image(self, media: Media, options: dict[str, Any]) -> Item:
+    def _image(self, media: Media, options: Options) -> Item:
         tiles = self._pixels(media.loaded, self._tiling(options) | pixel_options(options))
         tensors = {"pixel_values": tiles, "image_num_tiles": torch.tensor([len(tiles)])}
         return Item(self._tagged_span, [self._span("image", len(tiles))], tensors)
 
-    def _video(self, media: Media, options: dict[str, Any]) -> Item:
+    def _video(self, media: Media, options: Options) -> Item:
         # A checkpoint's video settings may name a size and statistics that the tower was not trained on.
         frames, settings = media.loaded.frames, {"crop_to_patches": False, **pixel_options(options)}
         pixels = torch.cat([self._pixels(Image.fromarray(frame), settings) for frame in frames])
@@ -96,7 +97,7 @@ class InternS1Processor(MultimodalProcessor):
         tensors = {"pixel_values_videos": pixels.flatten(1), "video_num_frames": torch.tensor([len(frames)])}
         return Item(text, [self._span("video", 1)] * len(frames), tensors)
 
-    def _pixels(self, image: Image.Image, settings: dict[str, Any]) -> torch.Tensor:
+    def _pixels(self, image: Image.Image, settings: Options) -> torch.Tensor:
         return self.image_processor([image], return_tensors="pt", **settings)["pixel_values"]
 
     @property

@@ -10,7 +10,7 @@ from transformers import BaseImageProcessor, BaseVideoProcessor, PreTrainedToken
 from ...configs.llava_onevision import Geometry, LlavaOnevisionConfig
 from ...utils.errors import require_flag
 from ..core.marks import SPAN
-from ..core.messages import Media
+from ..core.messages import Media, Options
 from ..core.options import PIXEL_OPTIONS, VIDEO_OPTIONS, pixel_options
 from ..core.processor import MultimodalProcessor
 from ..core.sequences import Item, Span
@@ -63,23 +63,23 @@ class LlavaOnevisionProcessor(MultimodalProcessor):
         side = math.isqrt(self.num_image_tokens)
         return Geometry(images.size["height"], side, images.image_grid_pinpoints, self.vision_aspect_ratio)
 
-    def count_tokens(self, media: Media, options: dict[str, Any]) -> int:
+    def count_tokens(self, media: Media, options: Options) -> int:
         if media.modality == "video":
             return self._geometry.video_tokens(len(media.loaded.frames))
         return self.num_image_tokens
 
-    def expand(self, parts: list[str | Media], options: dict[str, Any]) -> list[str | Item]:
-        alone = sum(isinstance(part, Media) and part.modality == "image" for part in parts) == 1
-        return super().expand(parts, {"do_image_splitting": alone} | options)
+    def expand(self, parts: list[str | Media], options: Options) -> list[str | Item]:
+        is_only_image = sum(isinstance(part, Media) and part.modality == "image" for part in parts) == 1
+        return super().expand(parts, {"do_image_splitting": is_only_image} | options)
 
-    def prepare(self, media: Media, options: dict[str, Any]) -> Item:
+    def prepare(self, media: Media, options: Options) -> Item:
         if media.modality == "video":
             return self._video(media.loaded, options)
         return self._image(media.loaded, options)
 
-    def _image(self, image: Image.Image, options: dict[str, Any]) -> Item:
+    def _image(self, image: Image.Image, options: Options) -> Item:
         require_flag("do_image_splitting", tiled := options["do_image_splitting"])
-        # The image processor skips tiling only for a sample of several images, so a blank one keeps it company.
+        # The image processor skips tiling only for a sample of several images, so a blank image is added.
         sample = [image] if tiled else [_shorten(image), Image.new("RGB", (1, 1))]
         tiles = self.image_processor([sample], return_tensors="pt", **pixel_options(options))["pixel_values"][0]
         tensors = {
@@ -90,7 +90,7 @@ class LlavaOnevisionProcessor(MultimodalProcessor):
         length = self._geometry.image_tokens(image.height, image.width, tiled)
         return Item(SPAN, [Span("image", self.image_token, length)], tensors)
 
-    def _video(self, video: Video, options: dict[str, Any]) -> Item:
+    def _video(self, video: Video, options: Options) -> Item:
         frames = self.video_processor(
             [torch.from_numpy(video.frames).permute(0, 3, 1, 2)],
             input_data_format="channels_first",

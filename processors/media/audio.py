@@ -10,8 +10,8 @@ from .audio_file import LengthCheck, Samples, decode_audio
 from .container import MissingStream
 from .sources import describe, holds_samples, open_source, to_array
 
-_MOST_CHANNELS = 64  # In an array. More of them are rather a spectrogram.
-_LOUDEST = 1000  # Floats may pass 1, but beyond this they are on the scale of integers.
+_MAX_CHANNELS = 64  # An array with more is probably a spectrogram.
+_LOUDEST = 1000  # Floats may exceed 1, but beyond this they are on the scale of integers.
 _BLOCK = 2**16
 
 
@@ -65,8 +65,8 @@ def _add_array(samples: Samples, source: object, rate: Any) -> None:
     array = to_array(source)
     if array.dtype.kind != "f" and array.dtype not in (np.int16, np.int32):
         raise InputError(f"its samples are {array.dtype}. Pass floats from -1 to 1, int16 or int32.")
-    if array.ndim not in (1, 2) or (array.ndim == 2 and not 0 < min(array.shape) <= _MOST_CHANNELS):
-        raise InputError(f"its shape is {array.shape}. Pass (samples,) or 1 to {_MOST_CHANNELS} channels on one axis.")
+    if array.ndim not in (1, 2) or (array.ndim == 2 and not 0 < min(array.shape) <= _MAX_CHANNELS):
+        raise InputError(f"its shape is {array.shape}. Pass (samples,) or 1 to {_MAX_CHANNELS} channels on one axis.")
     channels = array[None] if array.ndim == 1 else array if len(array) <= array.shape[1] else array.T
     samples.check(channels.shape[1] / rate)
     for start in range(0, channels.shape[1], _BLOCK):

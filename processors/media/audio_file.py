@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,13 +14,13 @@ from .sources import SourceFile
 from .truncation import missing_bytes, warn_of_cut_packet
 
 if TYPE_CHECKING:
-    from av import AudioFrame, AudioStream
+    from av import AudioFrame, AudioResampler, AudioStream
     from av.container import InputContainer
 
 LengthCheck = Callable[[float], None]  # Raises `InputError` for too many seconds.
 
-_HARMLESS_SECONDS, _HARMLESS_SHARE = 1, 0.08  # What a damaged end may cost at most.
-_IN_STEP = 0.05  # Seconds between the starts of two streams. Encoders' own delays stay below this.
+_HARMLESS_SECONDS, _HARMLESS_SHARE = 1, 0.08  # The most that may be lost at a damaged end.
+_MAX_ENCODER_DELAY = 0.05  # Seconds. Two streams that start closer together than this are in sync.
 _RAW = ("aac", "ac3", "eac3")  # Bare packets, without a stated length.
 _ESTIMATED = (*_RAW, "mp3")  # FFmpeg guesses their duration from the first packets' bit rate.
 _GAP = (0.2, 60)  # Seconds. A shorter jump in the timestamps is jitter, and a longer one a reset of the clock.
@@ -31,16 +31,16 @@ class Samples:
     """Mono samples at `rate`, collected from blocks of any rate."""
 
     def __init__(self, rate: int, check: LengthCheck | None) -> None:
-        self.rate, self.also_check = rate, check
+        self.rate, self.extra_check = rate, check
         self.content, self.checked = bytearray(), 0.0
-        self.resampler: Any = None
+        self.resampler: AudioResampler | None = None
         self.source_rate, self.seconds, self.last = rate, 0.0, 0.0
 
     def check(self, seconds: float) -> None:
         enforce("audio_seconds", seconds, "it lasts at least", "Cut it into parts")
         enforce("decoded_bytes", 4 * self.rate * seconds, f"at {self.rate} Hz it takes", "Cut it into parts")
-        if self.also_check:
-            self.also_check(seconds)
+        if self.extra_check:
+            self.extra_check(seconds)
 
     def add(self, block: np.ndarray, source_rate: int) -> None:
         if source_rate != self.source_rate:  # Joined recordings may differ in it.
@@ -104,7 +104,7 @@ def decode_audio(file: SourceFile, samples: Samples) -> float:
         if video is None or video.start_time is None:
             return 0
         delay = start - float(video.start_time * unit_of(video))
-        return delay if abs(delay) > _IN_STEP else 0
+        return delay if abs(delay) > _MAX_ENCODER_DELAY else 0
 
 
 def _stated_seconds(container: "InputContainer", stream: "AudioStream") -> float:
@@ -115,7 +115,7 @@ def _stated_seconds(container: "InputContainer", stream: "AudioStream") -> float
 
 
 def _promised_seconds(file: SourceFile, container: "InputContainer", stream: "AudioStream") -> float:
-    """How long the audio lasts without its last packet, in the formats that state it and skip damage in silence."""
+    """How long the audio lasts without its last packet, in the formats that state this and skip damage silently."""
     stated = _stated_seconds(container, stream)
     if container.format.name == "ogg":
         stated = max(stated, float(last_position(file) * unit_of(stream)))
@@ -128,7 +128,7 @@ def _promised_seconds(file: SourceFile, container: "InputContainer", stream: "Au
 
 
 def _check_duration(file: SourceFile, container: "InputContainer", stream: "AudioStream", samples: Samples) -> None:
-    """Refuse audio that is too long before it is decoded. Where the header is no proof, the packets are counted."""
+    """Refuse audio that is too long before it is decoded. If the header is unreliable, the packets are counted."""
     stated = _stated_seconds(container, stream)
     try:
         samples.check(stated)

@@ -23,13 +23,13 @@ class MissingStream(InputError):
 
 
 def pixel_guard() -> dict[str, str]:
-    """Options for opening a file. FFmpeg decodes a frame to learn about a stream, and counts its padding as pixels."""
+    """The pixel limit as an option of FFmpeg, which decodes a frame on opening and counts its padding too."""
     return {"max_pixels": str(int(min(limits.pixels + 2**22, 2**31 - 1)))}
 
 
 @contextmanager
-def open_stream(file: SourceFile, kind: Literal["video", "audio"]) -> Iterator[tuple[Any, Any]]:
-    """The container and its main stream of `kind`, "video" or "audio". Cover art is no video."""
+def open_stream(file: SourceFile, kind: Literal["video", "audio"]) -> Iterator[tuple["InputContainer", Any]]:
+    """The container and its main stream of `kind`. Cover art does not count as a video."""
     import av
 
     refuse_other_formats(file)
@@ -73,7 +73,7 @@ def unit_of(stream: "Stream") -> Fraction:
 
 
 class _Reader:
-    """A position of its own in `file`, which others may read in between."""
+    """Reads `file` and keeps a separate position, since other code reads the same file in between."""
 
     def __init__(self, file: SourceFile) -> None:
         self.file, self.position = file, 0

@@ -4,11 +4,10 @@ import itertools
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 from PIL.TiffImagePlugin import TiffImageFile
 
 from ...utils.errors import InputError, located
@@ -46,8 +45,8 @@ def load_image(source: object) -> Image.Image:
             if image is None:
                 refuse_other_formats(file)
                 raise InputError(
-                    "this is not an image in a known format, or not a complete one. Use PNG, JPEG or WebP, for "
-                    "example, and give a video or an audio clip its own type."
+                    "this is not an image in a known format, or not a complete one. Use a format such as PNG or JPEG, "
+                    "and give a video or an audio clip the type `video` or `audio`."
                 )
             refuse_several_pages(image)
             return read_pixels(image)
@@ -126,7 +125,7 @@ def pillow_errors() -> Iterator[None]:
         raise InputError(f"it cannot be decoded ({error}). Check that the file is complete and open.") from error
 
 
-def _heif_class() -> Any:
+def _heif_class() -> type[ImageFile.ImageFile]:
     try:
         from pillow_heif import HeifImageFile
     except ImportError:

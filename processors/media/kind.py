@@ -1,4 +1,4 @@
-"""Telling from a file's content which medium it holds."""
+"""Finding the modality of a file from its content."""
 
 from collections.abc import Collection
 
@@ -28,6 +28,6 @@ def find_kind(source: object) -> str:
 
 
 def find_modality(source: object, modalities: Collection[str] = ()) -> str:
-    """What a model that takes `modalities` reads `source` as. An animation is a video only if it takes those."""
+    """The type of part for `source`. An animation is a video if `modalities` has "video", and else an image."""
     kind = find_kind(source)
     return ("video" if "video" in modalities else "image") if kind == "animation" else kind

@@ -1,6 +1,4 @@
-"""From pixels of any depth, layout and opacity to 8-bit RGB."""
-
-from typing import Any
+"""Converting pixels of any depth, layout and opacity to 8-bit RGB."""
 
 import numpy as np
 import torch
@@ -75,7 +73,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", image.size, "black" if light else "white"), image).convert("RGB")
 
 
-def _extremes(array: np.ndarray) -> tuple[Any, Any]:
+def _extremes(array: np.ndarray) -> tuple[float, float]:
     if array.dtype.kind not in "biuf" or not np.isfinite(extremes := (array.min(), array.max())).all():
         raise InputError("it holds values that are not finite numbers. Replace NaN and infinity first.")
     return extremes

@@ -1,4 +1,4 @@
-"""From the many ways to name a file to its bytes."""
+"""Opening a source: a path, a URL, base64 text, bytes or an open file."""
 
 import base64
 import io
@@ -26,7 +26,7 @@ _NO_FILE = "there is no such file. Check the path."
 
 
 class SourceFile(io.RawIOBase, IO[bytes]):
-    """An opened `source`, which is a source again. It has no name, so no decoder can go by an extension."""
+    """An opened `source`, which can be passed as a source again. It has no name, so decoders see no extension."""
 
     def __init__(self, file: IO[bytes], source: object) -> None:
         self.file, self.source = file, source
@@ -74,7 +74,7 @@ def describe(source: object) -> str:
 
 
 def is_base64(name: str) -> bool:
-    """Whether `name`, which is long and has no dot, is rather the content itself."""
+    """Whether `name` looks like base64 content and not like a path: it is long and has no dot."""
     return len(name) >= 72 and re.fullmatch(r"[A-Za-z0-9+/\r\n]+=*\s*", name) is not None
 
 
@@ -107,7 +107,7 @@ def open_source(source: object) -> Iterator[SourceFile]:
         yield file
 
 
-def _open(source: object) -> AbstractContextManager[Any]:
+def _open(source: object) -> AbstractContextManager[IO[bytes]]:
     if isinstance(source, Mapping) and (source.get("bytes") or source.get("path")):  # As `datasets` stores media.
         return _open(source.get("bytes") or source["path"])
     if isinstance(source, bytes | bytearray | memoryview):
@@ -152,8 +152,8 @@ def _open_path(path: str) -> Iterator[IO[bytes]]:
         yield stack.enter_context(_borrow(file))
 
 
-def _borrow(file: Any) -> AbstractContextManager[Any]:
-    """An open file, which stays open. One that can seek is read from its start, so it can be used more than once."""
+def _borrow(file: Any) -> AbstractContextManager[IO[bytes]]:
+    """Use an open file without closing it. A seekable file is read from its start, so it can be used again."""
     try:
         usable = isinstance(file.read(0), bytes)
     except (OSError, TypeError, ValueError):

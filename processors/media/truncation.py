@@ -1,4 +1,4 @@
-"""Telling from a file's own structure that its end is missing. FFmpeg reads most such files without a word."""
+"""Detecting a truncated file from its structure. FFmpeg reads most such files without an error."""
 
 import math
 import warnings
@@ -42,7 +42,7 @@ def missing_bytes(file: SourceFile, container: "InputContainer") -> float:
 
 
 def warn_of_cut_packet(file: SourceFile) -> None:
-    """For formats that state no length. A recording that was simply stopped ends so too, and so it is no error."""
+    """Warn, for formats that state no length. It is not an error, since a stopped recording ends the same way."""
     warnings.warn(
         f"The file {describe(file)} ends within a packet, so it may be truncated. It is read as far as it goes.",
         stacklevel=2,

@@ -44,8 +44,8 @@ def load_video(source: object, num_frames: int | None = None, fps: float | None 
 
     Args:
         source: A file in any form that `load_image` takes, an array or tensor (time first), or a list of images.
-        num_frames: Take so many frames, spread over the duration.
-        fps: Take so many frames a second. With neither of the two, every frame is read.
+        num_frames: Take this many frames, spread over the duration.
+        fps: Take this many frames a second. With neither of the two, every frame is read.
 
     Returns:
         A `Video`, with `frames`, `times` and `duration`.
@@ -94,7 +94,7 @@ def _stack(source: Any, num_frames: int | None) -> np.ndarray:
         if source.ndim != 4 or 0 in source.shape:
             raise InputError(f"its shape is {tuple(source.shape)}. Pass (time, height, width, channels).")
         source = channels_last(source, leading_axes=1)
-        white = find_white(source)  # Of the whole, so that a dark frame gets the same scale as the rest.
+        white = find_white(source)  # For all frames together, so that a dark frame gets the same scale as the rest.
     if len(source) == 0:
         raise InputError("it has no frames. Pass at least one.")
 

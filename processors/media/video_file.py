@@ -16,7 +16,7 @@ from .video_frames import Decoded, FrameStore
 from .video_index import Frames, Index, Place, can_seek, guess_grid, packets_from, packets_of
 
 if TYPE_CHECKING:
-    from av import VideoFrame, VideoStream
+    from av import Packet, VideoFrame, VideoStream
     from av.container import InputContainer
 
 _SEEK_COST = 8  # Skipping fewer frames than this saves nothing.
@@ -24,7 +24,10 @@ _NEIGHBOURS = 2  # A packet may show no frame of its own. One at most this many 
 
 
 def decode_video(file: SourceFile, sampler: Sampler, may_shrink: bool) -> Decoded:
-    """The frames that `sampler` picks, by the cheapest of three ways that works for the file."""
+    """The frames that `sampler` picks, read in the cheapest way that works for the file.
+
+    The ways are seeking by a constant frame rate, seeking by an index of all packets, and decoding from the start.
+    """
     with open_stream(file, "video") as (container, stream):
         if missing_bytes(file, container):
             raise InputError(CUT_OFF)
@@ -81,8 +84,8 @@ def _seek_and_decode(
     return True
 
 
-def _from_keyframe(packets: Iterable[Any], key: int) -> Iterator[Any]:
-    """Seeking may have landed on an earlier one."""
+def _from_keyframe(packets: Iterable["Packet"], key: int) -> Iterator["Packet"]:
+    """Skip to the keyframe at `key`, since seeking may have landed on an earlier keyframe."""
     return dropwhile(lambda packet: packet.pts != key, packets)
 
 
@@ -110,14 +113,14 @@ def _decode_from_start(
 def _decode(
     container: "InputContainer",
     stream: "VideoStream",
-    packets: Iterable[Any],
+    packets: Iterable["Packet"],
     wanted: Collection[int] | None,
     numbered: bool = False,
 ) -> Iterator[tuple[Any, "VideoFrame"]]:
     """The stamps and frames from a keyframe on. Those not `wanted` may be left out if no other frame needs them.
 
-    A decoder gives frames in the order of showing. Where stamps merely count the packets, as in AVI or in a raw stream
-    that was put into a container, they come out shuffled, so they are dealt out again in that order.
+    A decoder gives frames in presentation order. Where stamps merely count the packets, as in AVI or in a raw stream
+    that was put into a container, they come out shuffled, so they are sorted and assigned again.
     """
     codec, is_avi = stream.codec_context, container.format.name == "avi"
     trusted = not (numbered or is_avi or codec.has_b_frames)

@@ -1,4 +1,4 @@
-"""Holding a video's chosen frames as they are shown: upright, with square pixels and in plain RGB."""
+"""Storing a video's chosen frames as they are shown: upright, with square pixels and in plain RGB."""
 
 import math
 from typing import TYPE_CHECKING, Any

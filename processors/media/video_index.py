@@ -5,10 +5,10 @@ A stamp is a presentation time in the stream's own unit.
 
 import math
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from itertools import chain, count, islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from .container import unit_of
 from .sampling import Timeline
 
 if TYPE_CHECKING:
-    from av import VideoStream
+    from av import Packet, VideoStream
     from av.container import InputContainer
 
 _USUAL_RATE = 25  # For a file that states neither a rate nor durations.
@@ -42,7 +42,7 @@ class Frames:
         self.first, self.unit, self.duration = first, unit, float((end - first) * unit)
         check_duration(self.duration)
 
-    def seconds(self, stamps: Any) -> np.ndarray:
+    def seconds(self, stamps: Sequence[int] | np.ndarray) -> np.ndarray:
         return (np.asarray(stamps, dtype=np.float64) - self.first) * self.unit.numerator / self.unit.denominator
 
 
@@ -64,9 +64,9 @@ class Index(Frames):
             elif not packet.is_discard and not (keys and stamp < keys[0]):
                 stamps.append(stamp)
                 if stamp > latest:
-                    latest, length = stamp, packet.duration
+                    latest, length = stamp, packet.duration or 0
                     if stamp - stamps[0] > longest:
-                        check_duration((stamp - stamps[0]) * unit_of(stream), "it lasts at least")
+                        check_duration(float((stamp - stamps[0]) * unit_of(stream)), "it lasts at least")
         if not stamps and not unstamped:
             raise InputError("the file has no frames. Check that it is a complete video file.")
 
@@ -88,18 +88,26 @@ class Index(Frames):
 
 
 class Grid(Frames):
-    """The frames of a stream whose two ends show a constant rate, so that its length does not bear on the cost.
+    """The frames of a stream that has a constant rate at both ends. Finding them takes no pass over the file.
 
     `find` checks that each chosen frame is where that rate puts it.
     """
 
-    def __init__(self, container: "InputContainer", stream: "VideoStream", first: int, last: Any, frames: int) -> None:
-        super().__init__(first, last.pts + (last.duration or _step(stream)), unit_of(stream))
-        self.container, self.stream, self.step = container, stream, (last.pts - first) / (frames - 1)
+    def __init__(
+        self,
+        container: "InputContainer",
+        stream: "VideoStream",
+        first: int,
+        last: int,
+        last_duration: int | Fraction,
+        frames: int,
+    ) -> None:
+        super().__init__(first, last + last_duration, unit_of(stream))
+        self.container, self.stream, self.step = container, stream, (last - first) / (frames - 1)
         self.timeline = Timeline(np.arange(frames) * (self.step * float(self.unit)), self.duration)
 
     def find(self, indices: list[int]) -> list[Place] | None:
-        """None if a frame is not there, or if reading every packet is cheaper."""
+        """The places of the frames, or None if one is missing or if reading every packet is cheaper."""
         budget = len(self.timeline) - _PROBE_COST * len(indices)
         places, slack = [], _slack(self.step)
         for expected in (self.first + position * self.step for position in indices):
@@ -124,25 +132,25 @@ def guess_grid(container: "InputContainer", stream: "VideoStream") -> Grid | Non
     step = _step(stream)
     if length < _PROBE_COST * _HEAD * step or not can_seek(container):
         return None
-    head = list(islice((packet for packet in packets_of(container, stream) if not packet.is_discard), _HEAD))
-    if len(head) < _HEAD or any(packet.pts is None for packet in head) or min(p.pts for p in head) < head[0].pts:
+    packets = islice((packet for packet in packets_of(container, stream) if not packet.is_discard), _HEAD)
+    head = [packet.pts for packet in packets if packet.pts is not None]
+    if len(head) < _HEAD or min(head) < head[0]:
         return None
-    first, slack = head[0].pts, _slack(step)
-    start = sorted(packet.pts - first for packet in head)[: _HEAD // 2]
-    if any(abs(stamp - place * step) > slack for place, stamp in enumerate(start)):
+    first, slack = head[0], _slack(step)
+    if any(abs(stamp - first - place * step) > slack for place, stamp in enumerate(sorted(head)[: _HEAD // 2])):
         return None
 
-    last = None
+    last, last_duration = first, None
     for packet in packets_from(container, stream, first + int(length), first):
         if packet.pts is None:
             return None
-        if not packet.is_discard and (last is None or packet.pts > last.pts):
-            last = packet
-    steps = 0 if last is None else round((last.pts - first) / step)
+        if not packet.is_discard and packet.pts > last:
+            last, last_duration = packet.pts, packet.duration
+    steps = round((last - first) / step)
     # A count below that of the grid means that frames were dropped.
-    if last is None or steps < _HEAD or 0 < stream.frames <= steps or abs(last.pts - first - steps * step) > slack:
+    if steps < _HEAD or 0 < stream.frames <= steps or abs(last - first - steps * step) > slack:
         return None
-    return Grid(container, stream, first, last, steps + 1)
+    return Grid(container, stream, first, last, last_duration or step, steps + 1)
 
 
 def can_seek(container: "InputContainer") -> bool:
@@ -150,8 +158,8 @@ def can_seek(container: "InputContainer") -> bool:
     return container.format.name.partition(",")[0] in ("mov", "matroska", "avi", "mpegts", "mpeg", "flv", "asf")
 
 
-def packets_from(container: "InputContainer", stream: "VideoStream", stamp: int, first: int) -> Iterator[Any]:
-    """The packets from a keyframe that is shown no later than `stamp`. There are none if seeking finds no such one."""
+def packets_from(container: "InputContainer", stream: "VideoStream", stamp: int, first: int) -> Iterator["Packet"]:
+    """The packets from a keyframe that is shown no later than `stamp`. There are none if seeking fails."""
     import av
 
     # A demuxer may seek by decoding time, or without regard to keyframes, and so land too late.
@@ -175,7 +183,7 @@ def check_duration(seconds: float, subject: str = "it lasts") -> None:
     enforce("video_seconds", seconds, subject, "Cut it into parts")
 
 
-def packets_of(container: "InputContainer", stream: "VideoStream") -> Iterator[Any]:
+def packets_of(container: "InputContainer", stream: "VideoStream") -> Iterator["Packet"]:
     return (packet for packet in container.demux(stream) if packet.size)
 
 

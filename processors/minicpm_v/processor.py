@@ -1,18 +1,20 @@
 """MiniCPM-V's processor, for every version."""
 
+from collections.abc import Sequence
 from functools import partial
 from itertools import islice
 from os import PathLike
 from typing import Any
 
 import numpy as np
+from PIL import Image
 from transformers import PreTrainedTokenizerBase
 
 from ...configs.minicpm_v import NO_TIME, PLACEHOLDER, MiniCPMOConfig, MiniCPMVConfig, Release, find_release
 from ...utils.checkpoint_files import read_json
 from ...utils.errors import InputError
 from ..core.marks import SPAN
-from ..core.messages import Media, Message
+from ..core.messages import Media, Message, Options
 from ..core.options import VIDEO_OPTIONS, options_for
 from ..core.processor import MultimodalProcessor
 from ..core.sequences import Item, Span
@@ -113,7 +115,7 @@ class MiniCPMVProcessor(MultimodalProcessor):
     def template_content(self, parts: list[str | Media]) -> str:
         return as_text(parts, self.markers)
 
-    def template_defaults(self) -> dict[str, Any]:
+    def template_defaults(self) -> Options:
         return {"enable_thinking": False}
 
     def show_prompt(self, messages: list[Message], template: Template) -> str:
@@ -138,7 +140,7 @@ class MiniCPMVProcessor(MultimodalProcessor):
 
     # Video.
 
-    def options_per_sequence(self, options: dict[str, Any], sequences: int) -> list[dict[str, Any]]:
+    def options_per_sequence(self, options: Options, sequences: int) -> list[Options]:
         ids = options.get("temporal_ids")
         if ids is None or not _is_per_sequence(ids):
             return [options] * sequences
@@ -151,14 +153,14 @@ class MiniCPMVProcessor(MultimodalProcessor):
     def picks_frames_by_rate(self) -> bool:
         return self._release.groups_frames
 
-    def pick_frames(self, timeline: Timeline, options: dict[str, Any]) -> list[int]:
+    def pick_frames(self, timeline: Timeline, options: Options) -> list[int]:
         return frames_for_groups(timeline, options) if self._release.groups_frames else one_per_second(timeline)
 
-    def _follows_recipe(self, media: Media, options: dict[str, Any]) -> bool:
+    def _follows_recipe(self, media: Media, options: Options) -> bool:
         sampled_here = not holds_frames(media.source) and options.get("do_sample_frames", True)
         return media.modality == "video" and sampled_here and "num_frames" not in options
 
-    def _group(self, media: list[Media], options: dict[str, Any]) -> list[list[Group]]:
+    def _group(self, media: list[Media], options: Options) -> list[list[Group]]:
         """For each of `media`, the groups that begin in it."""
         used = [name for name in _GROUP_OPTIONS if name in options or any(name in item.options for item in media)]
         if used and not self._release.groups_frames:
@@ -178,7 +180,7 @@ class MiniCPMVProcessor(MultimodalProcessor):
             groups[owner].append(Group(number, [frame for _, (_, frame) in members], times))
         return groups
 
-    def _times(self, media: Media, options: dict[str, Any]) -> list[list[int]]:
+    def _times(self, media: Media, options: Options) -> list[list[int]]:
         options = options_for(media, options)
         if "temporal_ids" in options:
             return check_temporal_ids(options["temporal_ids"], len(_frames(media)))
@@ -188,7 +190,7 @@ class MiniCPMVProcessor(MultimodalProcessor):
 
     # Views.
 
-    def count_tokens(self, media: Media, options: dict[str, Any]) -> int:
+    def count_tokens(self, media: Media, options: Options) -> int:
         if "temporal_ids" in options:  # These may join frames of several items.
             return 0
         if media.modality == "image":
@@ -198,13 +200,13 @@ class MiniCPMVProcessor(MultimodalProcessor):
         columns, rows = self.image_processor.grid(width, height, self._max_slices(media.modality, options)) or (0, 0)
         return groups * (1 + columns * rows) * self.image_processor.image_feature_size
 
-    def _max_slices(self, modality: str, options: dict[str, Any]) -> int:
-        most = self.image_processor.max_slice_nums
+    def _max_slices(self, modality: str, options: Options) -> int:
+        max_slices = self.image_processor.max_slice_nums
         if modality == "video":
-            most = min(most, 1 if self._release.groups_frames else MAX_FRAME_SLICES)
-        return options.get("max_slice_nums", most)
+            max_slices = min(max_slices, 1 if self._release.groups_frames else MAX_FRAME_SLICES)
+        return options.get("max_slice_nums", max_slices)
 
-    def expand(self, parts: list[str | Media], options: dict[str, Any]) -> list[str | Item]:
+    def expand(self, parts: list[str | Media], options: Options) -> list[str | Item]:
         groups = iter(self._group([part for part in parts if isinstance(part, Media)], options))
         expanded: list[Any] = []
         for part in parts:
@@ -213,7 +215,7 @@ class MiniCPMVProcessor(MultimodalProcessor):
             elif item_groups := next(groups):
                 merged = options_for(part, options)
                 settings = merged, [(group.number, group.times) for group in item_groups]
-                expanded.append(part.remembered(settings, partial(self._item, part.modality, item_groups, merged)))
+                expanded.append(part.prepare_once(settings, partial(self._item, part.modality, item_groups, merged)))
             else:  # It joined an earlier group, and its marker goes together with the line break before it.
                 expanded[-1] = expanded[-1].strip()
 
@@ -221,7 +223,7 @@ class MiniCPMVProcessor(MultimodalProcessor):
             pad_to_longest_view([part.tensors for part in expanded if isinstance(part, Item)])
         return expanded
 
-    def _item(self, modality: str, groups: list[Group], options: dict[str, Any]) -> Item:
+    def _item(self, modality: str, groups: list[Group], options: Options) -> Item:
         images = self.image_processor
         numbered = options.get("use_image_id", images.use_image_id and modality == "image")
         numbered = numbered and self._release.numbers_images
@@ -250,7 +252,7 @@ class MiniCPMOProcessor(MiniCPMVProcessor):
     config_class = MiniCPMOConfig
 
 
-def _frames(media: Media) -> Any:
+def _frames(media: Media) -> Sequence[np.ndarray | Image.Image]:
     return media.loaded.frames if media.modality == "video" else [media.loaded]
 
 

@@ -1,7 +1,7 @@
-"""From an image to MiniCPM-V's views: an overview, and slices on a grid that suits its shape."""
+"""MiniCPM-V's image and video processors. They cut an image into views: an overview, and slices on a grid."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import count
 from typing import Any, NamedTuple, TypedDict
 
@@ -12,6 +12,7 @@ from transformers import BatchFeature, ImageProcessingMixin
 
 from ...configs.minicpm_v import NO_TIME, View
 from ...utils.errors import InputError, require_integer
+from ..core.messages import Options
 from ..core.options import check_names, pixel_options
 from ..core.pairing import flatten_media
 from ..media.image import load_image
@@ -84,11 +85,10 @@ class MiniCPMVImageProcessor(ImageProcessingMixin):
         items = [[Group(0, [load_image(image)], [NO_TIME])] for image in flatten_media("image", images)]
         return self._batch("image", items, options, return_tensors)
 
-    preprocess = __call__
+    def preprocess(self, *args: Any, **kwargs: Any) -> BatchFeature:
+        return self(*args, **kwargs)
 
-    def _batch(
-        self, modality: str, items: list[list[Group]], options: dict[str, Any], kind: str | None
-    ) -> BatchFeature:
+    def _batch(self, modality: str, items: list[list[Group]], options: Options, kind: str | None) -> BatchFeature:
         check_names(options, ("max_slice_nums", *SCALING))
         tensors = [self.views(modality, groups, options)[0] for groups in items]
         if modality == "image" and getattr(self, "version", None) == 2.5:
@@ -96,7 +96,7 @@ class MiniCPMVImageProcessor(ImageProcessingMixin):
         return BatchFeature({name: torch.cat([item[name] for item in tensors]) for name in INPUT_NAMES[modality]}, kind)
 
     def views(
-        self, modality: str, groups: Sequence[Group], options: Mapping[str, Any]
+        self, modality: str, groups: Sequence[Group], options: Options
     ) -> tuple[dict[str, torch.Tensor], list[Grid]]:
         """The model inputs for one image or video, and the grid of each of its `groups`."""
         max_slices, spans = options.get("max_slice_nums", self.max_slice_nums), count()
@@ -160,7 +160,7 @@ class MiniCPMVVideoProcessor(MiniCPMVImageProcessor):
 
     model_input_names = list(INPUT_NAMES["video"])
 
-    def __call__(self, videos: object, return_tensors: str | None = None, **options: Any) -> BatchFeature:
+    def __call__(self, videos: object, return_tensors: str | None = None, **options: Any) -> BatchFeature:  # type: ignore[override]
         """The views of a video or a list of videos. Without `num_frames` or `fps`, a file gives a frame a second."""
         num_frames, fps = options.pop("num_frames", None), options.pop("fps", None)
         sampler = one_per_second if options.pop("do_sample_frames", True) else every_frame
@@ -168,8 +168,6 @@ class MiniCPMVVideoProcessor(MiniCPMVImageProcessor):
         items = [[Group(0, [frame], [NO_TIME]) for frame in clip.frames] for clip in clips]
         options.setdefault("max_slice_nums", min(self.max_slice_nums, MAX_FRAME_SLICES))
         return self._batch("video", items, options, return_tensors)
-
-    preprocess = __call__
 
     def to_dict(self) -> dict[str, Any]:
         """Both classes are saved in the same file."""

@@ -1,13 +1,13 @@
 """The authors' recipes for sampling a video, and MiniCPM-V 4.5's groups of frames with their temporal ids."""
 
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
 from ...configs.minicpm_v import NO_TIME
 from ...utils.errors import InputError, require_integer
+from ..core.messages import Options
 from ..media.sampling import Timeline, spread
 from ..media.video import Video
 
@@ -27,7 +27,7 @@ def one_per_second(timeline: Timeline) -> list[int]:
     return timeline.at_even_pace(positions)
 
 
-def frames_for_groups(timeline: Timeline, options: Mapping[str, Any]) -> list[int]:
+def frames_for_groups(timeline: Timeline, options: Options) -> list[int]:
     """The frames for 4.5: `fps` a second, for as long as they fit into the groups."""
     fps, duration = options.get("fps", DEFAULT_FPS), timeline.duration
     if fps * int(duration) <= MAX_GROUPS:
@@ -37,7 +37,7 @@ def frames_for_groups(timeline: Timeline, options: Mapping[str, Any]) -> list[in
     return timeline.at_even_pace(spread(len(timeline), max(1, count)))
 
 
-def temporal_groups(video: Video, options: Mapping[str, Any], by_recipe: bool) -> list[list[int]]:
+def temporal_groups(video: Video, options: Options, by_recipe: bool) -> list[list[int]]:
     """4.5's temporal ids for the frames of `video`, in groups. `by_recipe` says that `frames_for_groups` chose them."""
     count = len(video.frames)
     if video.times is None or video.duration is None:
@@ -77,7 +77,7 @@ def check_temporal_ids(groups: Iterable[Iterable[int]], frames: int) -> list[lis
     return [list(map(int, group)) for group in lists]
 
 
-def _group_option(options: Mapping[str, Any], name: str) -> int:
+def _group_option(options: Options, name: str) -> int:
     value = options.get(name, DEFAULT_MAX_GROUP_SIZE)
     require_integer(name, value)
     if value > LARGEST_GROUP:

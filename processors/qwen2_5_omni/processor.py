@@ -18,7 +18,7 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from ...configs.qwen2_5_omni import Qwen2_5OmniConfig, audio_tokens
 from ...utils.errors import InputError, located, require_integer
 from ..core.marks import SPAN, any_of
-from ..core.messages import Media, Message
+from ..core.messages import Media, Message, Options
 from ..core.options import AUDIO_FLAGS, PIXEL_OPTIONS, VIDEO_OPTIONS, pixel_options
 from ..core.processor import MultimodalProcessor
 from ..core.sequences import Item, Span
@@ -78,7 +78,7 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
         super().__init__(image_processor, video_processor, feature_extractor, tokenizer, chat_template=chat_template)
 
     def __call__(  # type: ignore[override]
-        self, text: object = None, images: Any = None, videos: Any = None, audio: Any = None, **kwargs: Any
+        self, text: object = None, images: object = None, videos: object = None, audio: object = None, **kwargs: Any
     ) -> BatchFeature:
         """As the base class, with the argument order of transformers' class of this name."""
         return super().__call__(images, text, videos, audio, **kwargs)
@@ -104,7 +104,7 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
         return [message | {"content": joined(message["content"])} for message in super().parse(conversation)]
 
     def distribute_media(
-        self, prompts: Sequence[str], inputs: dict[str, Any], options: dict[str, Any]
+        self, prompts: Sequence[str], inputs: dict[str, object], options: Options
     ) -> list[list[Media]]:
         """With `use_audio_in_video`, `audio` may hold each video's track too, in the order of the prompt."""
         distribute, video, audio = super().distribute_media, self.markers["video"], self.markers["audio"]
@@ -125,11 +125,11 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
 
     # Loading.
 
-    def pick_frames(self, timeline: Timeline, options: dict[str, Any]) -> list[int]:
+    def pick_frames(self, timeline: Timeline, options: Options) -> list[int]:
         indices = timeline.every(DEFAULT_FPS)
         return indices if len(indices) <= MAX_FRAMES else timeline.spread(MAX_FRAMES)
 
-    def load_media(self, media: Media, options: dict[str, Any]) -> Any:
+    def load_media(self, media: Media, options: Options) -> object:
         if media.modality == "image":
             return super().load_media(media, options)
         if media.modality == "audio":
@@ -140,15 +140,15 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
                     media = replace(media, source=stack.enter_context(open_source(media.source)))
             return self._load_clip(media, options)
 
-    def _load_clip(self, media: Media, options: dict[str, Any]) -> Clip:
+    def _load_clip(self, media: Media, options: Options) -> Clip:
         fps = options.get("fps", DEFAULT_FPS)
         check_sampling(None, fps)
         if holds_frames(media.source) and getattr(media.source, "times", None) is None:
-            # Here `fps` states the frames' rate, and chooses none.
-            video = super().load_media(media, {name: value for name, value in options.items() if name != "fps"})
+            # For a list of frames, `fps` states their rate and does not sample them.
+            video = self.load_frames(media, {name: value for name, value in options.items() if name != "fps"})
             fps *= len(video.frames) / count_frames(media.source)
         else:
-            video = super().load_media(media, options)
+            video = self.load_frames(media, options)
 
         audio, heard = None, next((options[name] for name in AUDIO_FLAGS if name in options), None)
         if heard and "audio_track" in options:
@@ -159,7 +159,7 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
             warnings.warn("A video's `audio_track` is not heard without `use_audio_in_video=True`.", stacklevel=1)
         return Clip(video, fps, audio)
 
-    def _load_audio(self, source: object, options: dict[str, Any]) -> np.ndarray:
+    def _load_audio(self, source: object, options: Options) -> np.ndarray:
         if "sampling_rate" in options and holds_samples(source):
             source = {"array": source, "sampling_rate": options["sampling_rate"]}
         return read_audio(source, self.feature_extractor.sampling_rate, self._check_seconds)
@@ -174,7 +174,7 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
 
     # Counting.
 
-    def count_tokens(self, media: Media, options: dict[str, Any]) -> int:
+    def count_tokens(self, media: Media, options: Options) -> int:
         if media.modality == "audio":
             return self._audio_tokens(len(media.loaded))
         if media.modality == "image":
@@ -192,20 +192,20 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
     def _temporal_patches(self, media: Media) -> int:
         return math.ceil(len(media.loaded.video.frames) / self.video_processor.temporal_patch_size)
 
-    def _pixel_limits(self, media: Media, options: dict[str, Any]) -> dict[str, int]:
-        """The least and the most pixels of an image or a frame."""
+    def _pixel_limits(self, media: Media, options: Options) -> dict[str, int]:
+        """The bounds on the area of an image or a frame."""
         if media.modality == "image":
             size = self.image_processor.size
             return _override_limits(options, size["shortest_edge"], size["longest_edge"])
-        (least, most), videos = FRAME_PIXELS, self.video_processor
+        (min_pixels, max_pixels), videos = FRAME_PIXELS, self.video_processor
         if not holds_frames(media.source) and not options.keys() & set(VIDEO_OPTIONS):
             per_patch = MAX_VIDEO_TOKENS // self._temporal_patches(media)
-            most = min(most, per_patch * (videos.patch_size * videos.merge_size) ** 2)
-        return _override_limits(options, least, most)
+            max_pixels = min(max_pixels, per_patch * (videos.patch_size * videos.merge_size) ** 2)
+        return _override_limits(options, min_pixels, max_pixels)
 
     # Expansion.
 
-    def prepare(self, media: Media, options: dict[str, Any]) -> Item:
+    def prepare(self, media: Media, options: Options) -> Item:
         with located(f"{media.modality} {describe(media.source)}"):
             if media.modality == "audio":
                 tensors, length = self._audio(media.loaded)
@@ -215,14 +215,14 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
     def _span(self, modality: str, length: int) -> Span:
         return Span(modality, self.markers[modality], length)
 
-    def _image(self, media: Media, options: dict[str, Any]) -> Item:
+    def _image(self, media: Media, options: Options) -> Item:
         images = self.image_processor
         size = self._pixel_limits(media, options)
         tensors = dict(images([_widen(media.loaded)], size=size, return_tensors="pt", **pixel_options(options)))
         length = int(tensors["image_grid_thw"].prod()) // images.merge_size**2
         return Item(SPAN, [self._span("image", length)], tensors)
 
-    def _video(self, media: Media, options: dict[str, Any]) -> Item:
+    def _video(self, media: Media, options: Options) -> Item:
         clip, videos = media.loaded, self.video_processor
         times = frame_pair_times(clip.video, clip.fps, videos.temporal_patch_size, self.position_id_per_seconds)
         frames = np.require(clip.video.frames, requirements=("C", "W"))
@@ -258,22 +258,27 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
         if length == 0:
             shortest = 2000 * mel.hop_length // mel.sampling_rate
             raise InputError(f"it lasts {1000 * seconds:.0f} ms and gives no token. Pass more than {shortest} ms.")
-        # The model was trained on clips followed by minutes of zeros. Past these few, no frame sees the clip.
+        # The model was trained on clips followed by minutes of zeros. No frame reaches beyond these few.
         padded = np.pad(samples, (0, frames * mel.hop_length - len(samples) + 2 * mel.n_fft))
         features = mel(padded, sampling_rate=mel.sampling_rate, max_length=len(padded), return_tensors="pt")
         mel_frames = features["input_features"][0].T[:frames]
         return {"input_features": mel_frames, "audio_num_frames": torch.tensor([frames])}, length
 
 
-def _override_limits(options: dict[str, Any], least: int, most: int) -> dict[str, int]:
+def _override_limits(options: Options, min_pixels: int, max_pixels: int) -> dict[str, int]:
     for name in options.keys() & set(_AREA_OPTIONS):
         require_integer(name, options[name])
-    most = options.get("max_pixels", max(most, options.get("min_pixels", 0)))
-    # Enlarging rounds up, so a lower limit equal to `most` would overshoot it.
-    least = options.get("min_pixels", least if least <= most else -(-most // 2))
-    if least > most:
-        raise InputError("`min_pixels` is more than `max_pixels`. Lower the one or raise the other.")
-    return {"shortest_edge": least, "longest_edge": most}
+    if "max_pixels" in options:
+        max_pixels = options["max_pixels"]
+    elif "min_pixels" in options:
+        max_pixels = max(max_pixels, options["min_pixels"])
+    if "min_pixels" in options:
+        min_pixels = options["min_pixels"]
+    elif min_pixels > max_pixels:  # Enlarging rounds up, so a lower limit equal to `max_pixels` would overshoot it.
+        min_pixels = math.ceil(max_pixels / 2)
+    if min_pixels > max_pixels:
+        raise InputError("`min_pixels` is more than `max_pixels`. Lower the first or raise the second.")
+    return {"shortest_edge": min_pixels, "longest_edge": max_pixels}
 
 
 def _widened(sides: tuple[int, ...]) -> tuple[int, int]:

@@ -1,7 +1,6 @@
 """SmolVLM's processor. The pixels come from transformers' image processor."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
 
@@ -13,12 +12,12 @@ from transformers import BaseImageProcessor, PreTrainedTokenizerBase
 from ...configs.smolvlm import Idefics3Config
 from ...utils.errors import InputError, require_flag, require_integer
 from ..core.marks import SPAN
-from ..core.messages import Media, Message
+from ..core.messages import Media, Message, Options
 from ..core.options import PIXEL_OPTIONS, VIDEO_OPTIONS, flatten_options, pixel_options
 from ..core.processor import MultimodalProcessor
 from ..core.sequences import Item, Span
 from ..core.task import Task
-from ..core.template import Template, as_typed_parts
+from ..core.template import Content, Template, as_typed_parts
 
 _IMAGE, _VIDEO, _EDGE = "<image>", "<video>", "<fake_token_around_image>"
 _WHOLE = f"{_EDGE}<global-img>{SPAN}{_EDGE}"
@@ -26,7 +25,7 @@ _LARGEST_TILE = 4096  # The image processor scales anything larger down.
 _TILING_OPTIONS = ("do_image_splitting", "size", "max_image_size")
 
 
-# Saved files name this class, and transformers' own must go on loading them.
+# Saved files name this class, so it has the name of transformers' class, which must still load them.
 class Idefics3Processor(MultimodalProcessor):
     """Splits an image into tiles with the whole image last, and takes a video's frames as whole images."""
 
@@ -85,8 +84,8 @@ class Idefics3Processor(MultimodalProcessor):
         changed.image_processor = type(self.image_processor).from_dict(self.image_processor.to_dict() | tiling)
         return changed
 
-    def template_content(self, parts: list[str | Media]) -> Any:
-        """The template knows no video, so one stands there as an image with a mark after it."""
+    def template_content(self, parts: list[str | Media]) -> Content:
+        """The template has no part for a video, so a video is written as an image followed by a mark."""
         content = []
         for part in as_typed_parts(parts):
             content += [{"type": "image"}, {"type": "text", "text": SPAN}] if part["type"] == "video" else [part]
@@ -98,14 +97,14 @@ class Idefics3Processor(MultimodalProcessor):
     def locate_media(self, prompt: str, media: list[Media]) -> list[str | Media]:
         return super().locate_media(prompt.replace(_IMAGE + SPAN, _VIDEO), media)
 
-    def count_tokens(self, media: Media, options: dict[str, Any]) -> int:
+    def count_tokens(self, media: Media, options: Options) -> int:
         tiling = self._tiling(options)
         if media.modality == "video":
             return len(media.loaded.frames) * self._tokens_per_tile(tiling)
         tiles = self.image_processor.get_number_of_image_patches(*media.loaded.size[::-1], tiling)[0]
         return max(tiles, 1) * self._tokens_per_tile(tiling)
 
-    def prepare(self, media: Media, options: dict[str, Any]) -> Item:
+    def prepare(self, media: Media, options: Options) -> Item:
         tiling = self._tiling(options) | pixel_options(options)
         if media.modality == "image":
             tiles, rows, columns = self._tiles(media.loaded, tiling)
@@ -119,12 +118,12 @@ class Idefics3Processor(MultimodalProcessor):
             tensors = {"pixel_values_videos": tiles.flatten(1), "video_num_frames": torch.tensor([len(tiles)])}
         return Item(text, [Span(media.modality, _IMAGE, self._tokens_per_tile(tiling))] * len(tiles), tensors)
 
-    def _tiles(self, image: Image.Image, tiling: dict[str, Any]) -> tuple[torch.Tensor, int, int]:
+    def _tiles(self, image: Image.Image, tiling: Options) -> tuple[torch.Tensor, int, int]:
         """The tiles, and the rows and columns that they form. An image that is not split has none."""
         output = self.image_processor([[image]], return_row_col_info=True, do_pad=False, return_tensors="pt", **tiling)
         return output["pixel_values"][0], int(output["rows"][0][0]), int(output["cols"][0][0])
 
-    def _tiling(self, options: Mapping[str, Any]) -> dict[str, Any]:
+    def _tiling(self, options: Options) -> Options:
         tiling = {name: options.get(name, getattr(self.image_processor, name)) for name in _TILING_OPTIONS}
         require_flag("do_image_splitting", tiling["do_image_splitting"])
         for name in _TILING_OPTIONS[1:]:
@@ -133,7 +132,7 @@ class Idefics3Processor(MultimodalProcessor):
             tiling[name] = {"longest_edge": edge}
         return tiling
 
-    def _tokens_per_tile(self, tiling: dict[str, Any]) -> int:
+    def _tokens_per_tile(self, tiling: Options) -> int:
         token_size = self.image_processor.max_image_size["longest_edge"] // math.isqrt(self.image_seq_len)
         side, surplus = divmod(size := tiling["max_image_size"]["longest_edge"], token_size)
         if surplus or size > _LARGEST_TILE:
