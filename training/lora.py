@@ -1,11 +1,12 @@
 """LoRA configs that name a model's parts instead of its modules."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from ..modeling.core.adapters import unwrap
+from ..modeling.core.adapters import LoadedAdapter, is_plain_lora, unwrap
 from ..modeling.core.backbone import MultimodalModel
 from ..modeling.core.causal_lm import MultimodalForCausalLM
 from ..utils.defaults import PARTS
@@ -21,6 +22,8 @@ def lora_config(
     model: MultimodalForCausalLM, parts: str | Sequence[str] = ("language",), **kwargs: Any
 ) -> "LoraConfig":
     """Target every linear layer of some of a model's parts. The head is never among them.
+
+    If `polyvlm.load` has put an adapter into the model, the config continues that adapter and adds `parts` to it.
 
     Args:
         model: The model to adapt.
@@ -58,6 +61,20 @@ def lora_config(
             owners = module.named_modules(prefix=name)
             weights = (pair for path, owner in owners for pair in owner.named_parameters(path, recurse=False))
             fused += [key.replace(".base_layer", "") for key, weight in weights if weight.ndim == 3]
+    loaded = getattr(model, "loaded_adapter", None)
+    if loaded and kwargs.get("r") in (None, getattr(loaded.config, "r", None)):
+        if fused:
+            raise loaded.refusal()
+        return continued_config(loaded, modules, **kwargs)
     task = "CAUSAL_LM" if isinstance(model, MultimodalForCausalLM) else None
     defaults = {"r": RANK, "lora_alpha": 2 * kwargs.get("r", RANK), "task_type": task}
     return LoraConfig(target_modules=modules, target_parameters=fused or None, **defaults | kwargs)
+
+
+def continued_config(adapter: LoadedAdapter, more_modules: Sequence[str] = (), **kwargs: Any) -> "LoraConfig":
+    """A config with which `get_peft_model` keeps the loaded `adapter` and makes it trainable."""
+    if not is_plain_lora(adapter.config):
+        raise adapter.refusal()
+    targets = sorted({*adapter.config.target_modules, *more_modules})
+    changes = {"target_modules": targets, "init_lora_weights": True, "inference_mode": False}
+    return replace(adapter.config, **changes | {"base_model_name_or_path": None} | kwargs)

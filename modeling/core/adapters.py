@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -16,12 +17,62 @@ _PEFT_PREFIX = "base_model.model."
 _EMBEDDINGS_KEY = re.compile(r"\b(embed_tokens|lm_head)\.(\w+\.)*(?<!lora_A\.)weight$")
 _LORA_KEY = re.compile(r"(.+)\.lora_\w+")
 
+# The fields of a `LoraConfig` that decide what its weights mean, and which others are trained with them.
+_LORA_FORM = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "lora_bias")
+_LORA_EXTRAS = ("modules_to_save", "trainable_token_indices", "alora_invocation_tokens")
+
+
+@dataclass(frozen=True)
+class LoadedAdapter:
+    """The adapter that `load_adapter` has put into a model under PEFT's default name."""
+
+    source: str
+    config: Any  # A `peft.PeftConfig`.
+    weights: dict[str, nn.Parameter]
+
+    def restore(self, model: nn.Module, config: Any) -> None:
+        """Give these weights to the layers that PEFT has made again for `config`."""
+        weights, before, now = dict(model.named_parameters()), vars(self.config), vars(config)
+        is_alike = all((before.get(key) or None) == (now.get(key) or None) for key in (*_LORA_FORM, *_LORA_EXTRAS))
+        is_covered = all(weights.get(key, old) is not old for key, old in self.weights.items() if ".lora_" in key)
+        if not (is_plain_lora(self.config) and is_plain_lora(config) and is_alike and is_covered):
+            raise self.refusal()
+        for key, old in self.weights.items():
+            weights[key].data = old.data
+
+    def refusal(self) -> InputError:
+        return InputError(
+            f"the model has the adapter {self.source!r}, which this config would reset. To train that adapter further, "
+            "load its base model and call `peft.PeftModel.from_pretrained(base, adapter, is_trainable=True)`. For a "
+            "new adapter on top of it, merge it first with `polyvlm.export`."
+        )
+
+
+def is_plain_lora(config: Any) -> bool:
+    """Whether PEFT can apply `config` a second time. It cannot for fused experts, or if it changes the base weights."""
+    is_lora = config.peft_type == "LORA" and not config.target_parameters
+    return is_lora and config.init_lora_weights in (True, False, "gaussian")
+
 
 class AdapterMixin:
     """Adapters from the authors' code, or from transformers 4, name modules as the checkpoint does."""
 
     # Further (pattern, name in memory) for adapters from a class whose names are neither ours nor the checkpoint's.
     adapter_names: ClassVar[tuple[tuple[str, str], ...]] = ()
+    loaded_adapter: LoadedAdapter | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`get_peft_model` resets an adapter of the same name and then sets `peft_config`. A loaded one is kept."""
+        super().__setattr__(name, value)
+        loaded = self.loaded_adapter if name == "peft_config" else None
+        if loaded and value.get("default", loaded.config) is not loaded.config:
+            loaded.restore(self, value["default"])  # type: ignore[arg-type]
+            self.loaded_adapter, self._hf_peft_config_loaded = None, False  # It belongs to a `PeftModel` now.
+
+    def delete_adapter(self: Any, adapter_names: list[str] | str) -> None:
+        super().delete_adapter(adapter_names)  # type: ignore[misc]
+        if "default" not in getattr(self, "peft_config", ()):
+            self.loaded_adapter = None
 
     @property
     def _checkpoint_conversion_mapping(self: Any) -> dict[str, Callable[[re.Match[str]], str]]:
@@ -53,8 +104,13 @@ class AdapterMixin:
             if (usable := _for_transformers(weights, self.config.tie_word_embeddings)).keys() != weights.keys():
                 kwargs["adapter_state_dict"] = usable
             kwargs["peft_config"] = config
+        conversions = getattr(self, "_weight_conversions", None)
         report = super().load_adapter(peft_model_id, *args, **kwargs)  # type: ignore[misc]
+        self._weight_conversions = conversions  # With the adapter's, a merged model would be saved under wrong names.
         _refuse(report.unexpected_keys)
+        if self.loaded_adapter is None and "default" in self.peft_config:
+            loaded = {key: weight for key, weight in self.named_parameters() if "default" in key.split(".")}
+            self.loaded_adapter = LoadedAdapter(str(peft_model_id), self.peft_config["default"], loaded)
         return report
 
 

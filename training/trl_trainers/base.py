@@ -1,15 +1,17 @@
 """What both trainers add to TRL's: any dataset, polyvlm's processor, and features of frozen encoders."""
 
 import inspect
+import warnings
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any, ClassVar
 
 import datasets
 import torch
-from peft import PeftModel
-from transformers import Trainer
+from peft import PeftConfig, PeftModel, get_peft_model
+from transformers import Trainer, TrainingArguments, set_seed
 
+from ...inference.prompts import for_model
 from ...loading.load import load_processor
 from ...modeling.core.adapters import unwrap
 from ...modeling.core.causal_lm import MultimodalForCausalLM
@@ -17,6 +19,7 @@ from ...modeling.core.spans import Features
 from ...processors.core.processor import as_multimodal
 from ...utils.errors import InputError
 from ..feature_cache import FeatureCache, FrozenItem
+from ..lora import continued_config
 
 
 class MediaTrainer(Trainer):
@@ -34,13 +37,25 @@ class MediaTrainer(Trainer):
         for name in self.unsupported:
             if arguments.get(name) or getattr(config, name, None):
                 raise InputError(f"`{name}` does not go with polyvlm's {type(self).__name__}. Leave it out.")
-        self.processor = as_multimodal(arguments.get("processing_class") or load_processor(model.name_or_path))
+        loaded = unwrap(model).loaded_adapter
+        source = loaded.source if loaded else model.name_or_path
+        processor = as_multimodal(arguments.get("processing_class") or load_processor(source))
+        self.processor = for_model(processor, unwrap(model))
         arguments["processing_class"] = self.processor
+        if loaded and not isinstance(model, PeftModel):
+            # TRL takes a frozen copy of the adapter as the reference only if the model is wrapped already.
+            model = arguments["model"] = _continue_adapter(model, arguments.pop("peft_config", None), config)
         rows = arguments.get("train_dataset")
         is_foreign = rows is not None and not isinstance(rows, datasets.Dataset | datasets.IterableDataset)
         if is_foreign:  # TRL insists on its own type, and then only looks at the first row.
             arguments["train_dataset"] = datasets.Dataset.from_list([{"prompt": [{"role": "user", "content": ""}]}])
-        self._set_up(arguments, has_adapter=isinstance(model, PeftModel) or bool(arguments.get("peft_config")))
+        has_adapter = isinstance(model, PeftModel) or bool(arguments.get("peft_config"))
+        trained = {weight: weight.data for weight in model.parameters() if weight.requires_grad and has_adapter}
+        self._set_up(arguments, has_adapter)
+        if has_adapter and getattr(model, "is_quantized", False):
+            # TRL casts a quantized model's adapter to bfloat16, in which small updates round away.
+            for weight in (weight for weight in self.model.parameters() if weight.requires_grad):  # type: ignore[union-attr]
+                weight.data = trained.get(weight, weight.data).to(weight.device, torch.float32)
         if is_foreign:
             self.train_dataset = rows
         self.args.remove_unused_columns = False
@@ -55,6 +70,15 @@ class MediaTrainer(Trainer):
     def _features(self, items: Sequence[FrozenItem]) -> list[Features]:
         with self.accelerator.autocast():
             return self.feature_cache.features(items)
+
+
+def _continue_adapter(model: Any, adapter: PeftConfig | None, config: TrainingArguments | None) -> Any:
+    """Wrap a model from `polyvlm.load`, so that its adapter is trained further."""
+    if config:
+        set_seed(config.seed)  # For the layers that `adapter` adds, as TRL would.
+    with warnings.catch_warnings():  # PEFT warns that the adapter is there already.
+        warnings.filterwarnings("ignore", "You are trying to modify a model|Already found a `peft_config`")
+        return get_peft_model(model, adapter or continued_config(model.loaded_adapter))
 
 
 def frozen_copy(model: torch.nn.Module) -> torch.nn.Module:
