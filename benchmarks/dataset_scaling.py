@@ -49,7 +49,7 @@ def measure(path: Path, collator: polyvlm.ChatCollator) -> str:
 
 
 if __name__ == "__main__":
-    collator = polyvlm.ChatCollator(AutoProcessor.from_pretrained(sys.argv[1]), match_inference=True)
+    collator = polyvlm.ChatCollator(AutoProcessor.from_pretrained(sys.argv[1]))
     with tempfile.TemporaryDirectory() as scratch:
         measure(write_examples(Path(scratch), 100), collator)  # Warms up the templates and the decoders.
         for count in (10_000, 100_000):

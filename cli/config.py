@@ -12,7 +12,7 @@ from ..utils.errors import InputError, located
 
 _NOT_STORED = ("config", "overwrite")
 # A flag for one of these sets aside the file's value for the other.
-_ALTERNATIVES = (("epochs", "max_steps"), ("eval_split", "eval_data"))
+_ALTERNATIVES = (("epochs", "max_steps"), ("eval_split", "eval_data"), ("schema", "choices"))
 
 
 def read_config(context: Context, path: Path | None) -> Path | None:
@@ -53,6 +53,8 @@ def _value(node: yaml.Node, parameter: Any) -> Any:
         return None if node.tag.endswith(":null") else [node.value] if takes_several else node.value
     if isinstance(node, yaml.SequenceNode) and takes_several:
         return [_text(entry) for entry in node.value]
+    if isinstance(node, yaml.SequenceNode) and parameter.name == "choices":
+        return ",".join('"' + _text(entry).replace('"', '""') + '"' for entry in node.value)
     if isinstance(node, yaml.MappingNode) and parameter.name == "columns":
         return [f"{_text(role)}={name}" for role, names in node.value for name in _value(names, parameter) or [""]]
     if isinstance(node, yaml.MappingNode) and parameter.name == "processor_kwargs":
@@ -83,9 +85,11 @@ def as_config(context: Context, values: dict[str, Any]) -> dict[str, Any]:
     """The arguments that have a value, in a form that means the same from any working directory."""
     from ..data.sources import absolute_name
     from ..loading.load import absolute
+    from ..training.settings import absolute_task
 
     values = values | {"model": absolute(values["model"]), "data": list(map(absolute_name, values["data"]))}
     values |= {"eval_data": values["eval_data"] and absolute_name(values["eval_data"])}
+    values["task"] = absolute_task(values["task"])
     names = [str(one.name) for one in context.command.params if one.name not in _NOT_STORED]
     plain = json.dumps(
         {name: values[name] for name in names}, default=lambda path: os.fspath(path.expanduser().resolve())

@@ -10,7 +10,7 @@ from typer import Context, Option
 from ..utils.defaults import METRIC_NAMES, PARTS, TRAINING_BATCH_SIZE, Precision, Quantization
 from . import options
 from .config import as_config, overridden, read_config
-from .options import DATA, option
+from .options import DATA, TASK, option
 
 _METHOD, _WEIGHTS, _STEPS, _SCORES, _RUN = "Method", "What is trained", "Optimisation", "Evaluation", "The run"
 Schedule = Literal["cosine", "linear", "constant"]
@@ -39,8 +39,11 @@ def train(
     temperature: Annotated[float | None, option(_METHOD, "For sampling those. Default: 1.", min=0.01)] = None,
     media_root: options.MediaRoot = None,
     columns: options.Columns = None,
-    prompt: options.Prompt = None,
     split: options.Split = None,
+    encoding: options.Encoding = None,
+    sheet: options.Sheet = None,
+    answer_format: options.AnswerFormat = None,
+    pages: options.Pages = None,
     skip_bad_rows: Annotated[bool, option(DATA, "Go on without the bad examples.")] = False,
     eval_split: Annotated[float, option(_SCORES, "The share of examples to hold out, such as 0.05.", min=0, max=1)] = 0,
     eval_data: Annotated[str | None, option(_SCORES, "Examples to evaluate on, in any form that DATA has.")] = None,
@@ -53,6 +56,14 @@ def train(
     ] = None,
     max_length: Annotated[int | None, option(DATA, "Cut examples after this many tokens.", min=2)] = None,
     packing: Annotated[bool, option(DATA, "Join a batch's examples instead of padding them.")] = False,
+    task: options.Task = None,
+    prompt: options.Prompt = None,
+    system: options.System = None,
+    schema: options.Schema = None,
+    choices: options.Choices = None,
+    thinking: Annotated[
+        bool | None, option(TASK, "Train the model to reason before it answers. Default: if the replies do.")
+    ] = None,
     processor_kwargs: options.ProcessorKwargs = "{}",
     parts: Annotated[
         list[str] | None, option(_WEIGHTS, f"Any of {', '.join(PARTS)}. Default: language; with --full, all.")
@@ -105,6 +116,7 @@ def train(
     values["rewards"] = values["reward"] = parse_rewards(reward or ()) or None
     chosen = {field.name: values[field.name] for field in fields(Settings) if field.name in values}
     chosen["method"] = None if method == "sft" else method
+    chosen |= options.parse_constraint(values["schema"], values["choices"])
     settings = Settings(**chosen)
     out = out.expanduser()
     arguments = as_config(context, values)

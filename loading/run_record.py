@@ -37,6 +37,7 @@ class RunRecord:
     results: dict[str, float | None] | None  # None until the run ends.
     default_rate: bool = True  # Whether LoRA's learning rate was left to its default.
     largest_batch: dict[str, int] = field(default_factory=dict)
+    media: list[str] | None = None  # The modality of each media part of the first training example.
     task: dict[str, Any] | None = None  # The fields of the `Task` that the run trains with.
 
     @classmethod

@@ -43,6 +43,20 @@ def is_complete(checkpoint: Path) -> bool:
         return False
 
 
+def foreign_paths(checkpoint: Path) -> list[Path]:
+    """What no run wrote: `checkpoint` if it is a link or a renamed copy, or else the files that were added to it."""
+    if checkpoint.is_symlink():
+        return [checkpoint]
+    try:
+        marker = json.loads((checkpoint / _MARKER).read_bytes())
+    except (OSError, ValueError):
+        return []  # It was interrupted.
+    if marker["checkpoint"] != checkpoint.name:
+        return [checkpoint]
+    written = {checkpoint / name for name in (*marker["sizes"], _MARKER)}
+    return [path for path in checkpoint.rglob("[!.]*") if path.is_file() and path not in written]
+
+
 def copy_model(checkpoint: Path, folder: Path) -> None:
     """Copy the weights and the processor. The config goes last, since nothing loads without it."""
     files = [path.relative_to(checkpoint) for path in checkpoint.rglob("*") if path.is_file()]

@@ -24,7 +24,8 @@ class ChatCollator:
         processor: The model's processor.
         max_length: Cut examples after this many tokens, or before the media that this would split.
         packing: Join a batch's examples into one sequence without padding. The gradients stay the same.
-        match_inference: Let the last reply follow the generation prompt, where the template opens it differently.
+        match_inference: Let the last reply follow the prompt that inference uses. With False it keeps the form that
+            the template gives a finished conversation, which differs in some families.
 
     Example:
         >>> Trainer(model, arguments, polyvlm.ChatCollator(processor), polyvlm.read_dataset("data.jsonl")).train()
@@ -35,7 +36,7 @@ class ChatCollator:
         processor: MultimodalProcessor,
         max_length: int | None = None,
         packing: bool = False,
-        match_inference: bool = False,
+        match_inference: bool = True,
     ) -> None:
         processor = as_multimodal(processor)
         if max_length is not None:

@@ -7,6 +7,7 @@ from rich.console import Console
 
 from ..data.checks import Encode, Finding, Selection, check_examples, media_checksum
 from ..data.dataset import Examples, list_errors, no_break_note
+from ..processors.media.download import hide_credentials
 from ..utils.distributed import processes, say, with_bar
 from ..utils.errors import InputError
 from .memory import BatchSize
@@ -14,13 +15,18 @@ from .run_folder import CheckedData, Checksums
 from .settings import Settings
 from .trainable import require_gradient
 
+Datasets = dict[str, Examples]  # Under "data" and, if there is any, "eval_data".
+
 
 def check_data(
-    datasets: dict[str, Examples], encode: Encode, settings: Settings, workers: int, skip_bad_rows: bool
+    datasets: Datasets, encode: Encode, settings: Settings, workers: int, skip_bad_rows: bool
 ) -> tuple[CheckedData, BatchSize]:
     """Try every example. Returns what that found, and the size of the largest batch that the good ones can form."""
     findings = {name: _check(examples, encode, settings, workers) for name, examples in datasets.items()}
-    errors = {name: {bad.position: bad.error for bad in found if bad.error} for name, found in findings.items()}
+    errors = {
+        name: {bad.position: hide_credentials(bad.error) for bad in found if bad.error}
+        for name, found in findings.items()
+    }
     for name, examples in datasets.items():
         if len(errors[name]) == len(examples):
             raise InputError(f"every example of {examples.name} is bad. Correct the errors above.")
@@ -32,7 +38,7 @@ def check_data(
     return CheckedData(errors, checksums), BatchSize(*map(sum, zip(*largest, strict=True)))
 
 
-def check_media(datasets: dict[str, Examples], checksums: Checksums) -> None:
+def check_media(datasets: Datasets, checksums: Checksums) -> None:
     """Refuse to resume with media files whose content is not what the run began with."""
     for name, stored in checksums.items():
         examples = datasets[name]
@@ -54,7 +60,7 @@ def _check(examples: Examples, encode: Encode, settings: Settings, workers: int)
     checked = check_examples(share, encode, settings.max_length, workers)
     findings = sorted(gather_object(list(with_bar(checked, "Checking examples", len(share)))))
 
-    errors = [finding.error for finding in findings if finding.error]
+    errors = [hide_credentials(finding.error) for finding in findings if finding.error]
     longest = max(finding.tokens for finding in findings)
     cut = sum(finding.tokens > (settings.max_length or longest) for finding in findings)
     say(

@@ -1,22 +1,28 @@
 """What a run of `polyvlm train` will do, decided before any weight is loaded or any file is changed."""
 
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
-from ..data.checks import Selection
+from ..data.checks import Selection, media_paths
 from ..data.dataset import DataSource, Examples
+from ..inference.summary import describe_input
 from ..loading.load import absolute, base_of, load_processor
 from ..loading.run_record import RunRecord
+from ..loading.tasks import task_of_record
+from ..processors.core.messages import media_of, parse_messages
 from ..processors.core.processor import MultimodalProcessor
-from ..utils.distributed import on_main
+from ..processors.core.task import Task
+from ..utils.distributed import on_main, say
 from ..utils.errors import InputError
-from .data_check import check_data, check_media
+from .data_check import Datasets, check_data, check_media
 from .run_folder import CheckedData, RunFolder
 from .scoring import Scorer
 from .settings import CUSTOMARY_LEARNING_RATE, Settings
-from .splits import divide
+from .splits import hold_out, random_split
 from .supervised import Supervised
+from .task import completed_task, requested_task, survey
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,10 @@ class RunData:
     split: str | None = None
     skip_bad_rows: bool = False
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return ("data", "eval_data") if self.eval_data else ("data",)
+
 
 @dataclass(frozen=True)
 class RunPlan:
@@ -39,8 +49,8 @@ class RunPlan:
     scorer: Scorer | None
     checked: CheckedData
     record: RunRecord
-    checkpoint: Path | None  # The one to resume from.
-    done: int  # The steps that this checkpoint has taken.
+    checkpoint: Path | None = None  # The one to resume from.
+    done: int = 0  # The steps that this checkpoint has taken.
 
     @property
     def steps(self) -> int:
@@ -49,10 +59,9 @@ class RunPlan:
 
 def plan_run(requested: Settings, data: RunData, folder: RunFolder, overwrite: bool, workers: int) -> RunPlan | None:
     """The plan for a new run or for the rest of the one in `folder`, or None if that is finished."""
-    processor = load_processor(requested.model)
+    processor = load_processor(requested.model, requested.task)
     settings = requested.completed()
-    base = absolute(base_of(settings.model) or settings.model)
-    _check_arguments(settings, base, data, folder)
+    _check_arguments(settings, data, folder)
     earlier = None if overwrite else on_main(folder.earlier_run)
     has_default_rate = requested.learning_rate is None and not (requested.full or requested.method)
     if earlier:
@@ -60,55 +69,129 @@ def plan_run(requested: Settings, data: RunData, folder: RunFolder, overwrite: b
         if has_default_rate and earlier.default_rate and earlier.settings["learning_rate"] == CUSTOMARY_LEARNING_RATE:
             settings = replace(settings, learning_rate=CUSTOMARY_LEARNING_RATE)
         folder.require_same_settings(earlier, asdict(settings))
-
-    processor = processor.with_task(processor.task.override(processor_kwargs=settings.processor_kwargs))
-    method = _method_of(settings, processor)
-    reading = data.media_root, settings.columns, settings.prompt
-    datasets = {"data": Examples(data.data, *reading, data.split, method.purpose)}
-    if data.eval_data:
-        datasets["eval_data"] = Examples(data.eval_data, *reading, None, method.purpose)
-    files = {name: examples.file for name, examples in datasets.items()}
-    if earlier:
-        folder.require_same_data(earlier, files.get("data"), files.get("eval_data"))
+        task = task_of_record(earlier, processor) if earlier.task is None else Task(**earlier.task)
+        datasets = {name: _read(name, data, settings, task) for name in data.names}
+        folder.require_same_data(earlier, *(examples.file for examples in datasets.values()))
         if earlier.results and on_main(folder.has_model):
             return None
+        done, checkpoint = on_main(folder.last_complete_checkpoint)
+        if checkpoint:
+            plan = _resumed_plan(settings, processor.with_task(task), datasets, folder, earlier)
+            return replace(plan, checkpoint=checkpoint, done=done)
+    plan = _new_plan(settings, processor, data, folder, workers)
+    return replace(plan, record=replace(plan.record, default_rate=has_default_rate))
 
-    done, checkpoint = on_main(folder.last_complete_checkpoint) if earlier else (0, None)
-    if earlier and checkpoint:
-        checked, largest_batch = on_main(folder.checked_data, earlier), earlier.largest_batch
-        on_main(check_media, datasets, checked.checksums)
-    else:
-        checked, batch = check_data(datasets, method.sequences, settings, workers, data.skip_bad_rows)
-        largest_batch = batch._asdict()
-    training, evaluation = divide(datasets, checked.skipped, settings)
+
+def _new_plan(
+    settings: Settings, processor: MultimodalProcessor, data: RunData, folder: RunFolder, workers: int
+) -> RunPlan:
+    task = processor.with_task(requested_task(processor.task, settings)).task  # This checks the options.
+    datasets = {"data": (examples := _read("data", data, settings, task))}
+    task = requested_task(processor.task, settings, examples.has_questions)
+    asked = survey(examples, task)
+    processor = processor.with_task(completed_task(task, asked.values(), settings, processor))
+    if data.eval_data:
+        datasets["eval_data"] = _read("eval_data", data, settings, processor.task)
+    on_main(folder.require_inputs_kept, _inputs(settings, datasets))
+    method = _method_of(settings, processor)
+    say(describe_input(examples, processor, with_reply=settings.method != "grpo"))
+    if data.eval_data:
+        say(datasets["eval_data"].describe())
+
+    checked, batch = check_data(datasets, method.sequences, settings, workers, data.skip_bad_rows)
+    good = _good_indices(examples, checked.skipped["data"])
+    if (final := completed_task(task, [asked[index] for index in good], settings, processor)) != processor.task:
+        method.processor = processor = processor.with_task(final)  # The bad examples asked otherwise.
+        say(processor.task.describe())
+    if settings.eval_split:
+        checked = replace(checked, held_out=on_main(hold_out, examples, good, settings.eval_split, settings.seed))
+    training, evaluation = _divide(datasets, checked)
     method.check(training, evaluation)
-    scorer = None
-    if evaluation and settings.metrics:
-        scorer = Scorer(evaluation, processor, settings.metrics, settings.max_new_tokens)
     skipped = sum(map(len, checked.skipped.values()))
     record = RunRecord(
-        base_model=base,
+        base_model=_base_model(settings),
         settings=asdict(settings),
-        data=files["data"],
-        eval_data=files.get("eval_data"),
+        data=examples.file,
+        eval_data=datasets["eval_data"].file if data.eval_data else None,
         rows={"training": len(training), "evaluation": len(evaluation or ()), "skipped": skipped},
         trainable_parameters=0,  # Known once the model has loaded.
         versions={name: version(name) for name in ("polyvlm", "transformers", "peft", "torch")},
         results=None,
-        default_rate=has_default_rate,
-        largest_batch=largest_batch,
+        largest_batch=batch._asdict(),
+        media=[media.modality for media in media_of(parse_messages(training[0]["messages"]))],
+        task=asdict(processor.task),
     )
-    return RunPlan(settings, method, training, evaluation, scorer, checked, record, checkpoint, done)
+    return RunPlan(settings, method, training, evaluation, _scorer(method, evaluation), checked, record)
 
 
-def _check_arguments(settings: Settings, base: str, data: RunData, folder: RunFolder) -> None:
+def _resumed_plan(
+    settings: Settings, processor: MultimodalProcessor, datasets: Datasets, folder: RunFolder, record: RunRecord
+) -> RunPlan:
+    """The run goes on with the task and the examples that it began with."""
+    method, checked = _method_of(settings, processor), on_main(folder.checked_data, record)
+    on_main(check_media, datasets, checked.checksums)
+    say(describe_input(datasets["data"], processor, with_reply=settings.method != "grpo"))
+    if settings.eval_split and checked.held_out is None:
+        good = _good_indices(datasets["data"], checked.skipped.get("data", {}))
+        checked = replace(checked, held_out=sorted(random_split(good, settings.eval_split, settings.seed)))
+    training, evaluation = _divide(datasets, checked)
+    method.check(training, evaluation)
+    record = replace(record, results=None)
+    return RunPlan(settings, method, training, evaluation, _scorer(method, evaluation), checked, record)
+
+
+def _read(name: str, data: RunData, settings: Settings, task: Task) -> Examples:
+    source, split = (data.data, data.split) if name == "data" else (data.eval_data, None)
+    formats = {key: getattr(settings, key) for key in ("encoding", "sheet", "answer_format", "pages")}
+    return Examples(
+        source, data.media_root, settings.columns, settings.prompt, split, settings.purpose, task=task, **formats
+    )
+
+
+def _good_indices(examples: Examples, excluded: Collection[int]) -> list[int]:
+    return [index for index in range(len(examples)) if index not in excluded]
+
+
+def _divide(datasets: Datasets, checked: CheckedData) -> tuple[Selection, Selection | None]:
+    """The examples to train on, and those to evaluate on."""
+    examples, excluded = datasets["data"], {*checked.skipped.get("data", ()), *(checked.held_out or ())}
+    training = Selection(examples, _good_indices(examples, excluded))
+    if others := datasets.get("eval_data"):
+        return training, Selection(others, _good_indices(others, checked.skipped.get("eval_data", ())))
+    return training, Selection(examples, checked.held_out) if checked.held_out else None
+
+
+def _scorer(method: Supervised, evaluation: Selection | None) -> Scorer | None:
+    metrics, limit = method.settings.metrics, method.settings.max_new_tokens
+    return Scorer(evaluation, method.processor, metrics, limit) if evaluation and metrics else None
+
+
+def _base_model(settings: Settings) -> str:
+    return absolute(base_of(settings.model) or settings.model)
+
+
+def _model_folders(settings: Settings) -> list[Path]:
+    names = (_base_model(settings), settings.model, settings.task)
+    return [Path(name) for name in names if name and Path(name).is_absolute()]
+
+
+def _inputs(settings: Settings, datasets: Datasets) -> Iterator[Path]:
+    """The files that the run reads, as far as they could be links to an earlier run's."""
+    for folder in _model_folders(settings):
+        yield from folder.iterdir()
+    for examples in datasets.values():
+        yield from examples.files
+        for _, example in examples.each(range(len(examples))):
+            yield from () if isinstance(example, InputError) else map(Path, media_paths(example))
+
+
+def _check_arguments(settings: Settings, data: RunData, folder: RunFolder) -> None:
     if data.eval_data and settings.eval_split:
         raise InputError("--eval-data does not go with --eval-split. Leave one of them out.")
     if settings.metrics and not (data.eval_data or settings.eval_split):
         raise InputError("--metric scores held-out examples. Add `--eval-split 0.1`, or name them with --eval-data.")
-    for source in (Path(base), Path(settings.model)):
-        if source.is_absolute() and source.is_relative_to(folder.path.resolve()):
-            raise InputError(f"{folder.path} holds the model that this run starts from. Choose another `--out`.")
+    if any(source.is_relative_to(folder.path.resolve()) for source in _model_folders(settings)):
+        raise InputError(f"{folder.path} holds the model that this run starts from. Choose another `--out`.")
 
 
 def _method_of(settings: Settings, processor: MultimodalProcessor) -> Supervised:

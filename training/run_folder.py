@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,10 +11,11 @@ from typing import Any
 import yaml
 
 from ..loading.run_record import RECORD, DataFile, RunRecord
+from ..processors.core.task import TASK_FILE
 from ..utils.atomic_files import locked, replacing, write_json
 from ..utils.checkpoint_files import read_json
 from ..utils.errors import InputError
-from .checkpoints import CONFIGS, copy_model, is_complete, list_checkpoints
+from .checkpoints import CONFIGS, copy_model, foreign_paths, is_complete, list_checkpoints
 from .scoring import best_step
 
 CONFIG = "training.yaml"
@@ -22,15 +23,22 @@ SKIPPED = "skipped-rows.json"
 PLOT = "loss.png"
 Errors = dict[str, dict[int, str]]  # For `data` and `eval_data`, what is wrong with each bad example.
 Checksums = dict[str, list[int]]  # For the same two, a checksum of each example's media files.
+_HELD_OUT = "held-out-rows.json"
 _MEDIA = "media-checksums.json"
 _LOCK = ".lock"
 _REMEDY = "Choose another `--out`, or pass `--overwrite` to start again there."
-# What would mix with a new run's files: an earlier run's, or another model's weights and processor.
-_REPLACED = (
-    *(RECORD, CONFIG, SKIPPED, _MEDIA, PLOT, *CONFIGS, "generation_config.json"),
-    *("adapter_model.*", "model*.safetensors", "model.safetensors.index.json"),
-    *("*processor_config.json", "chat_template.j*", "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json"),
+_RUN_FILES = (CONFIG, SKIPPED, _HELD_OUT, _MEDIA, PLOT, RECORD)
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_MODEL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "model-*-of-*.safetensors",
+    "model.safetensors.index.json",
+)
+_PROCESSOR_FILES = (
+    *(TASK_FILE, "*processor_config.json", "chat_template.json", "chat_template.jinja", "vocab.json", "merges.txt"),
+    *("tokenizer.json", "tokenizer*.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
 )
 
 
@@ -40,6 +48,7 @@ class CheckedData:
 
     skipped: Errors
     checksums: Checksums
+    held_out: list[int] | None = None  # The indices that `--eval-split` chose.
 
 
 class RunFolder:
@@ -65,10 +74,14 @@ class RunFolder:
         """The record of the run here, or None if there is nothing to lose. A folder with other files is refused."""
         if all(path.name in (_LOCK, f".{RECORD}.draft") for path in self.path.iterdir()):
             return None
-        with suppress(InputError):
-            if record := RunRecord.read(self.path):
-                return record if record.results or list_checkpoints(self.path) else None
+        if record := self._record():
+            return record if record.results or list_checkpoints(self.path) else None
         raise InputError(f"{self.path} exists and is not empty. {_REMEDY}")
+
+    def _record(self) -> RunRecord | None:
+        with suppress(InputError):  # A file of that name may be anyone's.
+            return RunRecord.read(self.path)
+        return None
 
     def require_same_settings(self, earlier: RunRecord, settings: dict[str, Any]) -> None:
         changes = [
@@ -79,7 +92,7 @@ class RunFolder:
         if changes:
             self._refuse(earlier, ", ".join(changes))
 
-    def require_same_data(self, earlier: RunRecord, data: DataFile | None, eval_data: DataFile | None) -> None:
+    def require_same_data(self, earlier: RunRecord, data: DataFile | None, eval_data: DataFile | None = None) -> None:
         for name, before, now in (("data", earlier.data, data), ("eval-data", earlier.eval_data, eval_data)):
             if (before and before["sha256"]) != (now and now["sha256"]):
                 self._refuse(earlier, f"other {name} than now")
@@ -88,11 +101,43 @@ class RunFolder:
         advice = "To train its result further, pass it as MODEL." if earlier.results else "To resume, undo that."
         raise InputError(f"{self.path} holds a run with {difference}. {advice} {_REMEDY}")
 
+    def replaceable_paths(self) -> list[Path]:
+        """What a new run deletes here. A file that is in its way and that no run wrote is refused."""
+        checkpoints = list(list_checkpoints(self.path).values())
+        in_the_way = self._matching(*_ADAPTER_FILES, *_MODEL_FILES, *_PROCESSOR_FILES, *_RUN_FILES)
+        foreign = [*in_the_way, *checkpoints]
+        if record := self._record():
+            result = (*(_MODEL_FILES if record.settings.get("full") else _ADAPTER_FILES), *_PROCESSOR_FILES)
+            written = self._matching(*_RUN_FILES, *(result if record.results or checkpoints else ()))
+            foreign = [path for path in in_the_way if path not in written or path.is_symlink() or path.is_dir()]
+            foreign += [path for checkpoint in checkpoints for path in foreign_paths(checkpoint)]
+        if foreign:
+            raise InputError(
+                f"{self.path} holds {foreign[0].relative_to(self.path)}, which `polyvlm train` did not write and does "
+                "not replace, even with `--overwrite`. Choose another `--out`, or move it away."
+            )
+        return [*in_the_way, *checkpoints]
+
+    def _matching(self, *patterns: str) -> list[Path]:
+        return [path for path in sorted(self.path.iterdir()) if any(map(path.match, patterns))]
+
+    def require_inputs_kept(self, inputs: Iterable[Path]) -> None:
+        """Refuse a new run that would delete one of its `inputs`, under any name."""
+        if not (replaced := {path.resolve() for path in self.replaceable_paths()}):
+            return
+        for path in inputs:
+            if not replaced.isdisjoint((path.resolve(), *path.resolve().parents)):
+                raise InputError(
+                    f"this run reads {path}, which it would replace in {self.path}. Choose another `--out`."
+                )
+
     def start(self, record: RunRecord, config: dict[str, Any], checked: CheckedData) -> None:
-        """Remove an earlier model and its checkpoints. Other files stay."""
-        self._remove_model()
-        for checkpoint in list_checkpoints(self.path).values():
-            shutil.rmtree(checkpoint)
+        """Replace an earlier run. Its record goes last, so that the next attempt still knows its other files."""
+        for path in self.replaceable_paths():
+            if path.is_dir():
+                shutil.rmtree(path)
+            elif path.name != RECORD:
+                path.unlink()
         record.write(self.path)
         if config:
             with replacing(self.path / CONFIG) as draft:
@@ -101,28 +146,22 @@ class RunFolder:
             write_json(self.path / SKIPPED, checked.skipped)
         if any(map(any, checked.checksums.values())):
             write_json(self.path / _MEDIA, checked.checksums)
-
-    def replace_model(self, source: Path) -> None:
-        """Move the files of `source` here, in the place of an earlier model's. Other files stay."""
-        self._remove_model()
-        for file in source.iterdir():
-            file.replace(self.path / file.name)
-
-    def _remove_model(self) -> None:
-        for pattern in _REPLACED:
-            for path in self.path.glob(pattern):
-                path.unlink()
+        if checked.held_out:
+            write_json(self.path / _HELD_OUT, {"data": checked.held_out})
 
     def add_results(self, results: dict[str, float]) -> None:
         """Add to a finished run's `results`, which an export's card shows."""
-        if record := RunRecord.read(self.path):
+        if record := self._record():
             replace(record, results={**(record.results or {}), **results}).write(self.path)
 
     def checked_data(self, earlier: RunRecord) -> CheckedData:
-        """There are no checksums for a run without media files, or for one that an early release began."""
+        """A run without a recorded task has no list of held-out examples, and it may have no checksums either."""
         listed = json.loads((self.path / SKIPPED).read_bytes()) if earlier.rows["skipped"] else {}
         skipped = {name: {int(index): error for index, error in errors.items()} for name, errors in listed.items()}
-        return CheckedData(skipped, read_json(self.path, _MEDIA, {}))
+        held_out = None
+        if earlier.task is not None and earlier.settings["eval_split"]:
+            held_out = json.loads((self.path / _HELD_OUT).read_bytes())["data"]
+        return CheckedData(skipped, read_json(self.path, _MEDIA, {}), held_out)
 
     def last_complete_checkpoint(self) -> tuple[int, Path | None]:
         checkpoints = reversed(list_checkpoints(self.path).items())

@@ -7,10 +7,11 @@ from typing import Any, Self
 
 import torch
 
-from ..evaluation.metrics import parse_metrics
+from ..data.dataset import Purpose
+from ..evaluation.metrics import METRICS, parse_metrics
 from ..loading.devices import default_dtype
 from ..loading.load import absolute, base_of, load_config
-from ..utils.defaults import PARTS, TRAINING_BATCH_SIZE, Precision
+from ..utils.defaults import NO_TASK, PARTS, TRAINING_BATCH_SIZE, Precision
 from ..utils.errors import InputError
 from .lora import RANK
 
@@ -53,7 +54,16 @@ class Settings:
     packing: bool = False
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
     columns: list[str] | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    answer_format: str | None = None
+    pages: str | None = None
+    task: str | None = None  # The run whose task replaces that of `model`, or "none".
     prompt: str | None = None
+    system: str | None = None
+    schema: dict[str, Any] | None = None
+    choices: list[str] | None = None
+    thinking: bool | None = None
     eval_split: float = 0
     metrics: list[str] | None = None
     max_new_tokens: int | None = None
@@ -92,11 +102,19 @@ class Settings:
         return replace(
             settings._with_method_defaults(),
             model=absolute(self.model),
+            task=absolute_task(self.task),
             metrics=self.metrics and parse_metrics(self.metrics),
             dtype=_training_dtype(self.dtype),
             epochs=None if self.max_steps else self.epochs or EPOCHS,
             processes=int(os.environ.get("WORLD_SIZE", 1)),
         )
+
+    @property
+    def purpose(self) -> Purpose:
+        """What the data is read for. GRPO needs the examples' replies only if a metric scores against them."""
+        if self.method == "grpo":
+            return "eval" if self.metrics or any(name in METRICS for name in self.rewards or ()) else "predict"
+        return "dpo" if self.method == "dpo" else "train"
 
     def total_steps(self, examples: int) -> int:
         steps_per_epoch = math.ceil(examples / (self.batch_size * self.accumulate * self.processes))
@@ -138,6 +156,10 @@ class Settings:
             if getattr(self, name) is not None:
                 flag = name.replace("_", "-").replace("rewards", "reward")
                 raise InputError(f"--{flag} does not go with {conflict}. Leave one of them out.")
+
+
+def absolute_task(task: str | None) -> str | None:
+    return task if task in (None, NO_TASK) else absolute(os.path.expanduser(task or ""))
 
 
 def _parse_parts(texts: list[str]) -> list[str]:

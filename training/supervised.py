@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 from transformers import BatchFeature, Trainer, TrainingArguments
 
 from ..data.checks import Selection
-from ..data.dataset import Purpose
 from ..data.layouts import Example
+from ..processors.core.messages import parse_messages
 from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.sequences import TokenSequence
 from ..utils.atomic_files import RESUMES
 from ..utils.errors import writing
 from .feature_cache import FeatureCache, ItemCollator
+from .replies import check_replies
 from .scoring import Scorer
 from .settings import Settings
 from .trainable import TrainableModel
@@ -49,12 +50,9 @@ class Supervised:
     def __init__(self, settings: Settings, processor: MultimodalProcessor) -> None:
         self.settings, self.processor = settings, processor
 
-    @property
-    def purpose(self) -> Purpose:
-        return "train"
-
     def sequences(self, example: Example) -> Sequence[TokenSequence]:
         """What training makes of `example`. The check of the data calls this."""
+        check_replies(parse_messages(example["messages"]), self.processor.task)
         return [self._collator().encode(example)]
 
     def check(self, training: Selection, evaluation: Selection | None) -> None:
@@ -77,7 +75,7 @@ class Supervised:
         return trainer
 
     def _collator(self) -> ItemCollator:
-        return _LossCollator(self.processor, self.settings.max_length, self.settings.packing, match_inference=True)
+        return _LossCollator(self.processor, self.settings.max_length, self.settings.packing)
 
 
 def on_one_gpu(config: Config) -> Config:

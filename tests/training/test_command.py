@@ -28,7 +28,7 @@ def no_weights(monkeypatch):
 
 def loss(folder, processor):
     with torch.no_grad():
-        batch = ChatCollator(processor, match_inference=True)(read_dataset("examples.jsonl"))
+        batch = ChatCollator(processor)(read_dataset("examples.jsonl"))
         return AutoModelForCausalLM.from_pretrained(folder)(**batch).loss.item()
 
 
@@ -158,7 +158,7 @@ def test_processor_options_reach_every_example(onevision, capsys):
     example = chat("<video>What?", "Grey.", videos=[write_video("clip.mp4", 9, fps=3)])
     write_examples("examples.jsonl", [example])
     [read] = read_dataset("examples.jsonl")
-    collator = ChatCollator(onevision.processor, match_inference=True)
+    collator = ChatCollator(onevision.processor)
     tokens = collator([read | {"chat_template_kwargs": {"num_frames": 2}}])["labels"].numel()
     assert train(onevision.folder, "out", f'--processor-kwargs {{"num_frames":2}} --max-length {tokens - 3}') == 0
     assert f"The longest has {tokens} tokens. --max-length cuts 1." in capsys.readouterr().out

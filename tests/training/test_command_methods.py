@@ -1,6 +1,7 @@
 """`polyvlm train --method dpo` and `--method grpo`."""
 
 import math
+import multiprocessing
 import re
 import shutil
 import sys
@@ -13,8 +14,8 @@ from transformers import AutoModelForCausalLM
 import polyvlm
 from polyvlm.cli.main import main
 
-from ..helpers import ROOT, assert_close, image, pil_image, read_json, user, write_video
-from .runs import assert_same_run, interrupt, launch_two, train, write_examples
+from ..helpers import ROOT, assert_close, image, pil_image, read_json, user, without, write_video
+from .runs import assert_same_run, assert_same_weights, interrupt, launch_two, train, write_examples
 
 DPO = "--method dpo"
 GRPO = "--method grpo --reward rewards.py:length --num-generations 3 --max-new-tokens 4"
@@ -163,3 +164,18 @@ def test_the_examples_in_the_docs(onevision):
     script = script.replace('"preferring"', '"script", use_cpu=True, max_steps=1')
     exec(script, {"model": onevision.load(), "processor": onevision.processor})
     assert Path("script/checkpoint-1/adapter_model.safetensors").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", ["", DPO, f"{GRPO} --reward cer"])
+def test_workers_may_be_spawned(model, options, pairs):
+    """That is the default on macOS and Windows."""
+    write_examples("examples.jsonl", [row if options else without(row, "rejected_response") for row in pairs])
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("spawn", force=True)
+    try:
+        assert train(model, "spawned", f"{options} --accumulate 1 --workers 1") == 0
+    finally:
+        multiprocessing.set_start_method(before, force=True)
+    assert train(model, "alone", f"{options} --accumulate 1") == 0
+    assert_same_weights("spawned", "alone")

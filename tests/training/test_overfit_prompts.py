@@ -27,7 +27,7 @@ REASONED = "<think>\nhm\n</think>\nd"
 def test_the_example_starts_with_the_generation_prompt(shared, golden, options, answer, learned):
     processor = AutoProcessor.from_pretrained(shared / "goldens" / golden / "checkpoint")
     example = {"messages": [*HISTORY, reply(answer)], "chat_template_kwargs": options}
-    batch = ChatCollator(processor, match_inference=True)([example])
+    batch = ChatCollator(processor)([example])
     prompt, labels = encode(processor, HISTORY, **options).input_ids[0], batch.labels[0]
     assert batch.input_ids[0, : len(prompt)].equal(prompt)
     assert processor.decode(labels[labels >= 0]) == f"b<|im_end|>{learned}<|im_end|>"

@@ -131,14 +131,6 @@ def test_a_checkpoint_that_cannot_be_written_is_named_and_the_run_resumes(model,
     assert_same_run("out", "unbroken")
 
 
-def test_overwrite_replaces_a_model_and_keeps_other_files(model):
-    assert train(model, "out", "--full --max-steps 2") == 0
-    Path("out/notes.txt").write_text("mine")
-    assert train(model, "out", "--overwrite") == train(model, "fresh") == 0
-    assert set(os.listdir("out")) == {"notes.txt", *os.listdir("fresh")}
-    assert_same_run("out", "fresh")
-
-
 def test_a_folder_in_use_is_refused(model, capsys):
     with RunFolder(Path("out")).claim():
         assert train(model, "out", "--overwrite") == 1

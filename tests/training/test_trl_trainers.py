@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoProcessor
 
 import polyvlm
 from polyvlm import InputError, lora_config
+from polyvlm.loading.load import load_processor
 
 from ..helpers import assert_close, count_calls, encode, image, pil_image, reply, user, video
 from ..tiny import NAMES
@@ -248,3 +249,34 @@ def test_the_reference_is_the_model_as_it_was_given(onevision, tmp_path):
         assert_close(trainer.ref_model.state_dict(), expected, 0)
     *ids, values = passes[-4]  # Of the reference model, after a step has changed the other.
     assert_close(values, plain_log_probs(dpo.ref_model, onevision.processor, [user("What?")], *ids))
+
+
+def test_dpo_cuts_a_pair_only_if_asked(onevision, tmp_path):
+    rows = [{"prompt": "What?", "chosen": "a b " * 600 + "cat", "rejected": "a b " * 600 + "dog"}]
+
+    def length(**settings):
+        config = trl.DPOConfig(tmp_path, **QUIET, **settings)
+        return (
+            polyvlm.DPOTrainer(onevision.load(), args=config, train_dataset=rows)
+            .data_collator(rows)["input_ids"]
+            .shape[1]
+        )
+
+    assert length() == length(max_length=None) > 1024
+    assert length(max_length=100) == 100
+
+
+def test_a_reward_function_gets_the_text_that_predict_gives(onevision, tmp_path):
+    model, processor, seen = onevision.load(), load_processor(str(onevision.folder)), []
+    processor.tokenizer.add_tokens(["<box>"], special_tokens=True)
+    model.resize_token_embeddings(len(processor.tokenizer), mean_resizing=False)
+    forced = {"sequence_bias": [[[processor.tokenizer.convert_tokens_to_ids("<box>")], 1000.0]]}
+    [predicted] = polyvlm.predict(model, processor, [[user("What?")]], max_new_tokens=4, **forced)
+
+    def reward(completions, **_):
+        seen.extend(messages[0]["content"] for messages in completions)
+        return [0.0] * len(completions)
+
+    config = trl.GRPOConfig(tmp_path, generation_kwargs=forced, **GROUPS, **QUIET)
+    polyvlm.GRPOTrainer(model, reward, config, [{"prompt": [user("What?")]}], processing_class=processor).train()
+    assert seen == [predicted.text] * 2 == ["<box>" * 4] * 2

@@ -47,18 +47,22 @@ class DPOTrainer(MediaTrainer, trl.DPOTrainer):
 
     A row has `chosen` and `rejected` in TRL's, LLaMA-Factory's or ms-swift's layout. Its media lies in the messages or
     in the columns `images`, `videos` and `audios`. A frozen encoder sees it once, for both replies and both models.
+    Pairs are not cut unless `max_length` differs from TRL's default of 1,024, which one image can fill.
 
     Example:
         >>> rows = [{"prompt": "What happens?", "videos": ["clip.mp4"], "chosen": "A dog runs.", "rejected": "Rain."}]
-        >>> config, adapter = trl.DPOConfig("tuned", max_length=None), polyvlm.lora_config(model)
+        >>> config, adapter = trl.DPOConfig("tuned"), polyvlm.lora_config(model)
         >>> polyvlm.DPOTrainer(model, args=config, train_dataset=rows, peft_config=adapter).train()
     """
 
     unsupported = ("data_collator", "precompute_ref_log_probs")
+    args: trl.DPOConfig
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        collator = PreferenceCollator(self.processor, self.args.max_length, match_inference=True)  # type: ignore[attr-defined]
+        if self.args.max_length == trl.DPOConfig.max_length:
+            self.args.max_length = None
+        collator = PreferenceCollator(self.processor, self.args.max_length)
         collator.frozen = self.feature_cache.modalities
         self.data_collator: Any = collator
 

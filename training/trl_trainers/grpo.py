@@ -14,6 +14,8 @@ from trl.trainer.utils import RepeatSampler, add_fused_lm_head
 
 from ...data.columns import refuse_unused_media
 from ...data.layouts import Example, options_of, question_of, read_example
+from ...inference.constraints import GrammarProcessor, grammar_of
+from ...inference.prompts import encode_prompt
 from ...modeling.core.spans import Features, encoder_outputs_of
 from ...processors.core.messages import LISTED_KEYS
 from ...processors.core.processor import MultimodalProcessor
@@ -31,20 +33,23 @@ class _Prompt:
     features: list[Features]  # Of its media that frozen encoders take. The rest is still in `sequence`.
 
 
-def encode_prompt(
+def encode_question(
     processor: MultimodalProcessor, example: Example, defaults: Mapping[str, Any] | None = None
 ) -> TokenSequence:
-    """`example` up to where the model replies."""
-    return processor.encode_conversation(
-        question_of(example), add_generation_prompt=True, **options_of(example, defaults)
-    )
+    """`example` up to where the model replies, as `predict` asks it."""
+    return encode_prompt(processor, question_of(example), _grammar(processor), options_of(example, defaults))
+
+
+def _grammar(processor: MultimodalProcessor) -> str | None:
+    return grammar_of(processor.task.schema, processor.task.choices)
 
 
 class GRPOTrainer(MediaTrainer, trl.GRPOTrainer):
     """TRL's `GRPOTrainer`, with the same arguments, for prompts with images, video and audio.
 
     A row has a `prompt`: messages, or a user's text. Its media lies in the messages or in the columns `images`,
-    `videos` and `audios`. A frozen encoder sees it once, for sampling and scoring all replies of its group.
+    `videos` and `audios`. A frozen encoder sees it once, for sampling and scoring all replies of its group. Replies
+    are sampled as the processor's task says, within its schema or choices.
 
     Example:
         >>> rows = [{"prompt": "What do you hear?", "audios": ["bark.wav"], "answer": "dog"}, ...]
@@ -85,7 +90,7 @@ class GRPOTrainer(MediaTrainer, trl.GRPOTrainer):
         return example
 
     def _prompt_of(self, row: Mapping[str, Any]) -> _Prompt:
-        sequence = encode_prompt(self.processor, self._example_of(row), self.chat_template_kwargs)
+        sequence = encode_question(self.processor, self._example_of(row), self.chat_template_kwargs)
         return _Prompt(sequence, self._features(take_frozen([sequence], self.feature_cache.modalities)))
 
     def _media(self, prompts: Sequence[_Prompt], width: int, reply_width: int = 0) -> dict[str, Any]:
@@ -127,13 +132,25 @@ class GRPOTrainer(MediaTrainer, trl.GRPOTrainer):
     def _prepare_input(self, data: Any) -> Any:
         """The arguments of `generate` pass through here last."""
         prepared = super()._prepare_input(data)
-        if isinstance(prepared, dict) and "input_ids" in prepared:
-            return prepared | self._media(self._prompts, prepared["input_ids"].shape[1])
-        return prepared
+        if not isinstance(prepared, dict) or "input_ids" not in prepared:
+            return prepared
+        width = prepared["input_ids"].shape[1]
+        if grammar := _grammar(self.processor):
+            prepared["logits_processor"] = [GrammarProcessor(grammar, self.processor, self.eos_token_ids, width)]
+        return prepared | self._media(self._prompts, width)
 
-    def _calculate_rewards(self, inputs: Any, *args: Any) -> torch.Tensor:
+    def _calculate_rewards(
+        self, inputs: Any, prompts: list[Any], completions: list[Any], completion_ids: list[list[int]]
+    ) -> torch.Tensor:
+        """Reward functions get every column, and each reply's text as `predict` gives it."""
+        texts = map(self.processor.text_encoder().decode_reply, completion_ids)
+        completions = [
+            text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+            for prompt, text in zip(prompts, texts, strict=True)
+        ]
         columns = dict.fromkeys(key for row in self._rows for key in row)
-        return super()._calculate_rewards([columns | dict(row) for row in self._rows], *args)
+        rows = [columns | dict(row) for row in self._rows]
+        return super()._calculate_rewards(rows, prompts, completions, completion_ids)
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
         self._prompts = inputs["prompts"]

@@ -8,18 +8,19 @@ from typing import Any
 import trl
 
 from ...data.checks import Selection
-from ...data.dataset import Purpose
 from ...data.layouts import Example, question_of, references_of
 from ...evaluation.metrics import METRICS, score_reply
+from ...processors.core.messages import parse_messages
 from ...processors.core.processor import MultimodalProcessor
 from ...processors.core.sequences import TokenSequence
 from ...utils.errors import InputError
+from ..replies import check_replies
 from ..rewards import EXAMPLE, check_arguments, load_reward
 from ..settings import Settings
 from ..supervised import RunTrainer, Supervised, on_one_gpu
 from ..trainable import TrainableModel
 from .dpo import DPOTrainer, PreferenceCollator
-from .grpo import GRPOTrainer, encode_prompt
+from .grpo import GRPOTrainer, encode_question
 
 _REFERENCE = "ref"  # TRL's name for its frozen copy of the adapter.
 
@@ -48,12 +49,9 @@ class _GRPOTrainer(_TrlRunTrainer, GRPOTrainer):
 
 
 class Preferences(Supervised):
-    @property
-    def purpose(self) -> Purpose:
-        return "dpo"
-
     def sequences(self, example: Example) -> Sequence[TokenSequence]:
-        return PreferenceCollator(self.processor, match_inference=True).sequences(example)
+        check_replies(parse_messages(example["messages"]), self.processor.task)
+        return PreferenceCollator(self.processor).sequences(example)
 
     def trainer(
         self,
@@ -68,6 +66,9 @@ class Preferences(Supervised):
         data = {"train_dataset": training, "eval_dataset": evaluation, "processing_class": self.processor}
         trainer = _DPOTrainer(model, args=config, **data)
         trainer.feature_cache.budget = cache_bytes
+        trainer.data_collator.max_length = (
+            settings.max_length
+        )  # `--max-length 1024` is meant, though it is TRL's default.
         return trainer
 
 
@@ -77,14 +78,14 @@ class Rewards(Supervised):
         self.rewards = {name: load_reward(name) for name in settings.rewards or ()}
         self.metrics = [name for name in self.rewards if name in METRICS]
 
-    @property
-    def purpose(self) -> Purpose:
-        return "eval" if self.metrics or self.settings.metrics else "predict"
+    def __getstate__(self) -> dict[str, object]:
+        """Spawned workers check the data with a copy of this. They need no reward function, and none can be pickled."""
+        return vars(self) | {"rewards": {}}
 
     def sequences(self, example: Example) -> Sequence[TokenSequence]:
         if self.metrics:
             score_reply("", references_of(example), self.metrics)
-        return [encode_prompt(self.processor, example)]
+        return [encode_question(self.processor, example)]
 
     def check(self, training: Selection, evaluation: Selection | None) -> None:
         if len(training) < (least := self.settings.batch_size * self.settings.processes):
