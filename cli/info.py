@@ -38,7 +38,7 @@ def info(
 
     config = load_config(model)
     empty = (estimates := MemoryModel(config)).model
-    [family] = [family.name for family in FAMILIES if type(empty) is family.model]
+    [family] = [family.name for family in FAMILIES if family.model.config_class is type(config)]
     counts = parameters_per_part(empty)
     print(f"Family      {family}")
     print(f"Modalities  {', '.join(('text', *config.loaded_modalities))}")
