@@ -87,7 +87,7 @@ def _new_plan(
 ) -> RunPlan:
     task = processor.with_task(requested_task(processor.task, settings)).task  # This checks the options.
     datasets = {"data": (examples := _read("data", data, settings, task))}
-    task = requested_task(processor.task, settings, examples.has_questions)
+    task = replace(requested_task(processor.task, settings, examples.has_questions), columns=examples.column_arguments)
     asked = survey(examples, task)
     processor = processor.with_task(completed_task(task, asked.values(), settings, processor))
     if data.eval_data:

@@ -36,7 +36,6 @@ def requested_task(inherited: Task, settings: Settings, has_questions: bool = Fa
         system=settings.system,
         schema=settings.schema,
         choices=settings.choices,
-        columns=settings.columns,
         processor_kwargs=_requested_options(settings),
     )
 

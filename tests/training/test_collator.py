@@ -11,6 +11,7 @@ from peft import get_peft_model
 from transformers import AutoProcessor, Trainer, TrainingArguments
 
 from polyvlm import Chat, ChatCollator, InputError, lora_config
+from polyvlm.processors.core.task import Task
 
 from ..helpers import GREEDY, assert_close, image, pil_image, reply, user
 from ..properties.test_01_official_in import GOLDENS
@@ -27,6 +28,7 @@ def test_labels_with_the_checkpoints_own_templates(golden, shared):
     processor = AutoProcessor.from_pretrained(shared / "goldens" / golden / "checkpoint")
     end = TINY_MODELS[golden].end_token
     messages = [user(image(90, 60), "Yes"), reply("Yes"), user("Yes?"), reply("It is!")]
+    processor = processor.with_task(Task(processor_kwargs={"enable_thinking": False}))
     assert labelled(processor, messages) == f"Yes{end}It is!{end}"
 
 

@@ -1,4 +1,4 @@
-"""With `match_inference`, the last reply is learned after the prompt that inference gives."""
+"""By default the last reply is learned after the prompt that inference gives."""
 
 import pytest
 from transformers import AutoProcessor
@@ -18,7 +18,7 @@ REASONED = "<think>\nhm\n</think>\nd"
         ("minicpm-v-4.5", {}, "d", "d"),
         ("qwen2.5-omni", {}, "d", "d"),
         ("intern-s1-mini", {"enable_thinking": False}, "d", "d"),
-        ("intern-s1-mini", {"enable_thinking": False}, REASONED, "hm\n</think>\nd"),
+        ("intern-s1-mini", {"enable_thinking": False}, REASONED, REASONED),
         ("intern-s1-mini", {}, "d", "\n\n</think>\nd"),
         ("intern-s1-mini", {}, REASONED, "\nhm\n</think>\nd"),
     ],

@@ -9,6 +9,7 @@ import trl
 
 from ...data.checks import Selection
 from ...data.layouts import Example, question_of, references_of
+from ...data.values import keyword
 from ...evaluation.metrics import METRICS, score_reply
 from ...processors.core.messages import parse_messages
 from ...processors.core.processor import MultimodalProcessor
@@ -125,18 +126,21 @@ class Rewards(Supervised):
 
 @dataclass
 class _Rows:
-    """Each example's prompt, beside its columns as the file has them."""
+    """Each example's prompt, beside its cells. A column such as `Right Answer` is also given as `right_answer`."""
 
     selection: Selection
 
     def __post_init__(self) -> None:
-        records = map(self.selection.examples.record, self.selection.indices)
-        names = (str(name) for record in records for name in record if name not in ("prompt", "completion"))
-        self.columns = dict.fromkeys([*names, EXAMPLE])
+        names = (name for index in self.selection.indices for name in self._cells(index))
+        self.columns = dict.fromkeys([*(name for name in names if name not in ("prompt", "completion")), EXAMPLE])
 
     def __len__(self) -> int:
         return len(self.selection)
 
     def __getitem__(self, position: int) -> dict[str, Any]:
-        example, record = self.selection[position], self.selection.examples.record(self.selection.indices[position])
-        return {name: record.get(name) for name in self.columns} | {"prompt": question_of(example), EXAMPLE: example}
+        example, cells = self.selection[position], self._cells(self.selection.indices[position])
+        return {name: cells.get(name) for name in self.columns} | {"prompt": question_of(example), EXAMPLE: example}
+
+    def _cells(self, index: int) -> dict[str, object]:
+        record = self.selection.examples.record(index)
+        return {spell(name): value for spell in (keyword, str) for name, value in record.items()}
