@@ -63,12 +63,12 @@ def _part(file: str, modalities: Collection[str], pages: str | None) -> Part:
 class Conversation:
     chat: Chat
     processor: MultimodalProcessor
-    generate_kwargs: dict[str, Any]
+    generate_kwargs: dict[str, Any]  # Keywords of `Chat.stream`.
     attached: list[Part]  # The files that go with the next message.
     pages: str | None
 
     def answer(self, text: str) -> None:
-        content = [*self.attached, {"type": "text", "text": text}]
+        content: list[Part] = [*self.attached, {"type": "text", "text": text}]
         with contextlib.closing(self.chat.stream(content, **self.generate_kwargs)) as pieces:
             for piece in pieces:
                 print(printable(piece.replace("\r", "")) if sys.stdout.isatty() else piece, end="", flush=True)

@@ -53,7 +53,7 @@ Choices = Annotated[str | None, option(TASK, "The labels that a reply may be.", 
 MaxNewTokens = Annotated[int, option(REPLIES, "The largest number of tokens in a reply.", min=1)]
 
 
-def parse_processor_kwargs(text: str) -> dict[str, Any]:
+def parse_processor_kwargs(text: str) -> dict[str, object]:
     try:
         return dict(json.loads(text))
     except (ValueError, TypeError):

@@ -41,7 +41,7 @@ def predict(
 ) -> None:
     """Answer every example of a dataset. After an interruption, the same command resumes."""
     from ..data.dataset import Examples, list_errors
-    from ..inference.prediction_file import claim_predictions
+    from ..inference.prediction_file import claim_predictions, read_lines
     from ..inference.run import PredictionRun
     from ..inference.summary import describe_input
     from ..utils.distributed import joined_processes, on_main, say
@@ -68,6 +68,8 @@ def predict(
         )
         say(describe_input(examples, processor), sys.stderr)
         with claim_predictions(out, examples, out):
+            if overwrite and any("scores" in line for line in read_lines(out)):
+                raise InputError(f"{out} holds results of `polyvlm eval`. Choose another `--out`.")
             errors, cut_off = on_main(run.write(examples, out, overwrite).count_problems)
         say(f"{out} has {len(examples) - len(errors):,} predictions.")
         if cut_off:

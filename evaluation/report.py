@@ -1,17 +1,16 @@
 """`report.html`: every example with its media, its reference and the replies, in one file without scripts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
 from ..data.dataset import Examples
 from ..data.layouts import question_of
 from ..inference.prediction_file import Line
-from ..processors.core.messages import Media, parse_messages
+from ..processors.core.messages import Media, Message, parse_messages
 from ..processors.core.task import Task
 from ..processors.media.sources import describe
 from ..utils.atomic_files import replacing
@@ -42,16 +41,16 @@ def is_report(path: Path) -> bool:
 
 def write_report(
     path: Path,
-    scores: dict[str, Any],
+    scores: Mapping[str, object],
     metrics: Sequence[str],
     outcomes: Sequence[Outcome],
     examples: Examples,
     task: Task,
 ) -> None:
     def worst_first(outcome: Outcome) -> list[float]:
-        """Among equals, those come first that the base model did better on."""
-        own, *base = ([merit(name, one[name].value) for name in metrics] for one in outcome.scores)
-        return [*own, *(-value for values in base for value in values)]
+        """Among equal scores, the examples on which the base model did better come first."""
+        tuned, *base = ([merit(name, side[name].value) for name in metrics] for side in outcome.scores)
+        return [*tuned, *(-value for values in base for value in values)]
 
     scored = sorted((outcome for outcome in outcomes if not outcome.error), key=worst_first)
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
@@ -68,11 +67,11 @@ def write_report(
         page.dump(str(draft), "utf-8", "backslashreplace")
 
 
-def _shown(outcomes: Sequence[Outcome], examples: Examples, task: Task) -> Iterator[tuple[str, list[Any], Outcome]]:
+def _shown(outcomes: Sequence[Outcome], examples: Examples, task: Task) -> Iterator[tuple[str, list[Message], Outcome]]:
     """For each outcome its place, its messages with previews of their media, and the outcome itself."""
     room = MEDIA_BYTES
 
-    def shown(media: Media) -> dict[str, Any]:
+    def shown(media: Media) -> dict[str, object]:
         nonlocal room
         try:
             previews = previews_of(media) if room > 0 else []

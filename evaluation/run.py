@@ -34,7 +34,7 @@ class EvaluationRun:
     normalize: bool = False
 
     def execute(self, base: str | None, overwrite: bool) -> dict[str, Any]:
-        """Returns the content of `SCORES`. All processes call this."""
+        """Return the content of `SCORES`. All processes call this."""
         runs = {PREDICTIONS: self.run}
         if base := base or base_of(self.run.model):
             processor = load_base_processor(base, self.run.model, self.run.processor)
@@ -99,9 +99,9 @@ class EvaluationRun:
         def column(model: int, metric: str) -> list[Score]:
             return [outcome.scores[model][metric] for outcome in scored]
 
-        def summary(model: int, name: str) -> dict[str, Any]:
+        def summary(model: int, name: str) -> dict[str, object]:
             cut = sum(outcome.lines[model]["finish_reason"] == "length" for outcome in scored)
-            values = {metric: overall(column(model, metric)) for metric in self.metrics}
+            values: dict[str, object] = {metric: overall(column(model, metric)) for metric in self.metrics}
             if "choice" in self.metrics:
                 replies = ((outcome.lines[model]["prediction"], outcome.references) for outcome in scored)
                 values["no_choice"] = sum(starmap(names_no_choice, replies))
@@ -127,8 +127,10 @@ def _is_scores(path: Path) -> bool:
 
 
 def _with_scores(outcome: Outcome, model: int) -> Line:
-    line = {key: value for key, value in outcome.lines[model].items() if key not in ("references", "scores")}
+    line = outcome.lines[model].copy()
     if outcome.error:
+        line.pop("references", None)
+        line.pop("scores", None)
         return line
     values = {name: score.value for name, score in outcome.scores[model].items()}
     return line | {"references": outcome.references, "scores": values}

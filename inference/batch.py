@@ -78,7 +78,7 @@ class Batch:
             request.extend(ids[len(request.ids) - earlier :])
             request.finish("stop")  # If it is still open, one of the caller's stopping criteria has ended it.
 
-    def _apply_samplers(self, input_ids: Any, scores: Any) -> torch.Tensor:
+    def _apply_samplers(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         rows = []
         for index, (request, earlier) in enumerate(zip(self.requests, self._earlier, strict=True)):
             ids, row = input_ids[index, None], scores[index, None]

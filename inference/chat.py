@@ -1,10 +1,9 @@
 """A conversation that keeps its cache, and its media's features, between turns."""
 
 import warnings
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 from transformers import DynamicCache
@@ -22,6 +21,8 @@ from .model_state import evaluating, model_state
 from .prompts import encode_prompt, for_model, override_task
 from .request import FinishReason, Request
 from .runner import Runner
+
+Content = str | Sequence[str | Mapping[str, object]]
 
 
 @dataclass
@@ -50,7 +51,12 @@ class Chat:
     """
 
     def __init__(
-        self, model: MultimodalForCausalLM, processor: MultimodalProcessor, *, system: str | None = None, **kwargs: Any
+        self,
+        model: MultimodalForCausalLM,
+        processor: MultimodalProcessor,
+        *,
+        system: str | None = None,
+        **kwargs: object,
     ) -> None:
         self._model, self._kwargs = model, kwargs
         self._processor = for_model(override_task(processor, system=system), model)
@@ -76,11 +82,11 @@ class Chat:
 
     def send(
         self,
-        content: str | Sequence[Any],
+        content: Content,
         *,
         schema: Schema | None = None,
         choices: Sequence[str] | None = None,
-        **generate_kwargs: Any,
+        **generate_kwargs: object,
     ) -> str:
         """Add a user message and answer it.
 
@@ -96,16 +102,16 @@ class Chat:
         """
         runner = Runner(self._model, self._processor, 1, generate_kwargs)
         with self._turn(runner, content, schema, choices) as (request, inputs):
-            runner.complete(request, **inputs)
+            runner.complete(request, (), **inputs)
         return request.text
 
     def stream(
         self,
-        content: str | Sequence[Any],
+        content: Content,
         *,
         schema: Schema | None = None,
         choices: Sequence[str] | None = None,
-        **generate_kwargs: Any,
+        **generate_kwargs: object,
     ) -> Generator[str, None, None]:
         """As `send`, but yield the reply while it is written: `for piece in chat.stream("Why?"): print(piece)`."""
         runner = Runner(self._model, self._processor, 1, generate_kwargs)
@@ -114,14 +120,15 @@ class Chat:
 
     @contextmanager
     def _turn(
-        self, runner: Runner, content: str | Sequence[Any], schema: Schema | None, choices: Sequence[str] | None
-    ) -> Iterator[tuple[Request, dict[str, Any]]]:
+        self, runner: Runner, content: Content, schema: Schema | None, choices: Sequence[str] | None
+    ) -> Iterator[tuple[Request, dict[str, object]]]:
         """The request for a new message, and further inputs of `generate`. Afterwards it records the reply."""
         if schema is None and choices is None:
             schema, choices = self._processor.task.schema, self._processor.task.choices
         grammar, message = grammar_of(schema, choices), {"role": "user", "content": content}
         history, messages = self._parsed, [*self._parsed, *parse_messages([message])]
         prompt = encode_prompt(self._processor, messages, grammar, self._kwargs)
+        inputs: dict[str, object]
         if any(map(runner.setting, ("adapter_names", "assistant_model"))) or reads_whole_prompt(self._model):
             memory, inputs = self._memory, {}  # These need the media itself, or an empty cache.
         else:
@@ -184,7 +191,7 @@ def _without_content(prompt: TokenSequence) -> TokenSequence:
     layouts = (
         {name: item.tensors[name] for name in item.tensors.keys() - MAIN_INPUTS.values()} for item in prompt.items
     )
-    return replace(prompt, items=[replace(item, tensors=one) for item, one in zip(prompt.items, layouts, strict=True)])
+    return replace(prompt, items=[replace(item, tensors=next(layouts)) for item in prompt.items])
 
 
 def _unchanged(before: _Memory, prompt: TokenSequence) -> tuple[int, int]:

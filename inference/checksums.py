@@ -4,7 +4,6 @@ import hashlib
 import json
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from ..data.checks import media_checksum
 from ..data.layouts import Example, options_of, question_of
@@ -24,23 +23,23 @@ class Checksums:
     dtype: str
     quantize: str | None
     compile: bool
-    generate_kwargs: dict[str, Any]
+    generate_kwargs: dict[str, float]
 
     def __post_init__(self) -> None:
         self.config, self._weights = config_checksum(self.model), weights_identity(self.model)
 
-    def of(self, example: Example) -> dict[str, str]:
-        """The keys of a line. They leave the reference out, so that it can be corrected without predicting again."""
-        return {"checksum": self._checksum(example, self.processor.task.processor_kwargs), "config": self.config}
+    def of(self, example: Example) -> str:
+        """It leaves the reference out, so that one can be corrected without predicting again."""
+        return self._checksum(example, self.processor.task.processor_kwargs)
 
-    def matches(self, line: dict[str, Any], example: Example, written: int) -> bool:
-        """Whether `line`, in a file that was last changed at the time `written`, is what this run would write."""
-        if "config" in line:
-            return self.of(example).items() <= line.items()
+    def matches(self, example: Example, checksum: str, config: str | None, written: int) -> bool:
+        """Whether a line with these keys is what this run would write. Its file last changed at the time `written`."""
+        if config is not None:
+            return (checksum, config) == (self.of(example), self.config)
         # Earlier releases hashed no config, and left a video's audio out without recording that.
         options = self.processor.task.processor_kwargs
         unrecorded = {name: value for name, value in options.items() if (name, value) != (AUDIO_FLAGS[0], False)}
-        is_same = line["checksum"] in (self._checksum(example, options), self._checksum(example, unrecorded))
+        is_same = checksum in (self.of(example), self._checksum(example, unrecorded))
         return is_same and self._config_time <= written and not self._hears_by_default(example)
 
     @cached_property
@@ -51,7 +50,7 @@ class Checksums:
     def _grammar(self) -> str | None:
         return grammar_of(self.processor.task.schema, self.processor.task.choices)
 
-    def _checksum(self, example: Example, options: dict[str, Any]) -> str:
+    def _checksum(self, example: Example, options: dict[str, object]) -> str:
         task, question = self.processor.task, question_of(example)
         settings = [self._weights, self.dtype, self.quantize, self._grammar, options, self.generate_kwargs]
         if self.compile and self.quantize:  # Its head is in 8 bits. Otherwise compiling changes only the rounding.

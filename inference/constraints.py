@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from llguidance import LLMatcher, LLTokenizer
-from transformers import LogitsProcessor
+from transformers import LogitsProcessor, PreTrainedTokenizerBase
 
 from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.replies import common_length
 from ..utils.errors import InputError
 
-Schema = Mapping[str, Any] | type  # The second is a pydantic model.
+Schema = Mapping[str, object] | type  # The second is a pydantic model.
 
 # With unlimited white space, a small model may never write anything else.
 _WHITE_SPACE = {"whitespace_pattern": r"[ \n\t]{1,40}"}
@@ -82,7 +82,7 @@ class GrammarProcessor(LogitsProcessor):
         return LLMatcher(vocabulary, f"{start} {self.grammar}", log_level=0)
 
     def _allowed(self, matcher: LLMatcher, read: list[int], ids: list[int], size: int) -> torch.Tensor:
-        """Beams change places and drafts are taken back, so the matcher first returns to where `ids` part from it."""
+        """The mask of allowed tokens. Beams swap places and drafts are rejected, so the matcher may first roll back."""
         if set(ids).isdisjoint(self.stop_ids):
             kept = common_length(read, ids)
             if kept < len(read):
@@ -98,8 +98,8 @@ class GrammarProcessor(LogitsProcessor):
 
 
 @lru_cache(maxsize=2)
-def _vocabulary(tokenizer: Any, length: int, size: int, stop_ids: tuple[int, ...]) -> LLTokenizer:
-    """This takes about a second."""
+def _vocabulary(tokenizer: PreTrainedTokenizerBase, length: int, size: int, stop_ids: tuple[int, ...]) -> LLTokenizer:
+    """llguidance's view of the tokenizer. Building it takes about a second."""
     backend = getattr(tokenizer, "text_tokenizer", None) or tokenizer.backend_tokenizer
     content = json.loads(backend.to_str()) | {"padding": None, "truncation": None}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}

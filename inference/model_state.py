@@ -24,7 +24,7 @@ def model_state(model: nn.Module) -> list[object]:
             values = weight.view(-1)[:: (weight.numel() // _SAMPLES) | 1]
             samples.setdefault(weight.device, []).append(values.clone(memory_format=torch.contiguous_format))
     return state + [
-        torch.cat([one.view(torch.uint8) for one in group]).cpu().numpy().tobytes() for group in samples.values()
+        torch.cat([sample.view(torch.uint8) for sample in group]).cpu().numpy().tobytes() for group in samples.values()
     ]
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ..data.dataset import DataSource, each_example
 from ..data.layouts import Example, options_of, question_of
@@ -36,13 +35,13 @@ class Prediction:
 def predict(
     model: MultimodalForCausalLM,
     processor: MultimodalProcessor,
-    examples: DataSource | Iterable[Any],
+    examples: DataSource | Iterable[object],
     *,
     batch_size: int = BATCH_SIZE,
     schema: Schema | None = None,
     choices: Sequence[str] | None = None,
-    processor_kwargs: Mapping[str, Any] | None = None,
-    **generate_kwargs: Any,
+    processor_kwargs: Mapping[str, object] | None = None,
+    **generate_kwargs: object,
 ) -> Iterator[Prediction]:
     """Answer many examples, in batches of similar length. A bad example gets an `error`, and the others go on.
 
@@ -77,7 +76,7 @@ class Predictor:
         model: MultimodalForCausalLM,
         processor: MultimodalProcessor,
         batch_size: int,
-        generate_kwargs: Mapping[str, Any],
+        generate_kwargs: Mapping[str, object],
     ) -> None:
         kwargs = without_nones(generate_kwargs)
         if name := next((name for name in _NOT_PER_BATCH if name in kwargs), None):

@@ -1,12 +1,12 @@
 """The JSONL file of `polyvlm predict`. It has a line for each example, in order, so a later run can resume it."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 
 from ..data.checks import media_paths
 from ..data.dataset import Examples
@@ -15,11 +15,25 @@ from ..utils.distributed import on_main
 from ..utils.errors import InputError, writing
 from .checksums import Checksums
 from .predict import Prediction
+from .request import FinishReason
 
-Line = dict[str, Any]
 _START = b'{"index": '
 # JSON allows these characters in a text, but some readers split lines at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+class Line(TypedDict, total=False):
+    """Besides its `index`, a line has either an `error` or the keys of a prediction. `eval` adds the last two."""
+
+    index: int
+    error: str
+    prediction: str
+    finish_reason: FinishReason | None
+    media: list[str]
+    checksum: str
+    config: str
+    references: Sequence[str]
+    scores: dict[str, float]
 
 
 @dataclass
@@ -77,12 +91,19 @@ class PredictionFile:
         if prediction.error is not None:
             return {"index": index, "error": prediction.error}
         example = self.examples[index]
-        line = {"index": index, "prediction": prediction.text, "finish_reason": prediction.finish_reason}
-        return line | {"media": media_paths(example)} | self.checksums.of(example)
+        return Line(
+            index=index,
+            prediction=prediction.text or "",
+            finish_reason=prediction.finish_reason,
+            media=media_paths(example),
+            checksum=self.checksums.of(example),
+            config=self.checksums.config,
+        )
 
     def _is_current(self, index: int, line: Line) -> bool:
+        written = self.path.stat().st_mtime_ns
         with suppress(InputError, IndexError):
-            return self.checksums.matches(line, self.examples[index], self.path.stat().st_mtime_ns)
+            return self.checksums.matches(self.examples[index], line["checksum"], line.get("config"), written)
         return False
 
 
@@ -104,7 +125,7 @@ def read_lines(path: Path) -> Iterator[Line]:
                     "Choose another `--out`."
                 )
             if raw.endswith(b"\n"):
-                yield line
+                yield cast(Line, line)
 
 
 def check_output(path: Path, examples: Examples) -> None:

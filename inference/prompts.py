@@ -19,7 +19,7 @@ def override_task(
     system: str | None = None,
     schema: Schema | None = None,
     choices: Sequence[str] | None = None,
-    processor_kwargs: Mapping[str, Any] | None = None,
+    processor_kwargs: Mapping[str, object] | None = None,
 ) -> MultimodalProcessor:
     """`processor` with the arguments that are not None in its task. They are checked here, before any example."""
     processor = as_multimodal(processor)
@@ -38,7 +38,7 @@ def for_model(processor: MultimodalProcessor, model: MultimodalForCausalLM) -> M
     return processor
 
 
-def prompt_options(grammar: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+def prompt_options(grammar: str | None, options: Mapping[str, object]) -> dict[str, Any]:
     """The keywords of `apply_chat_template` that ask for a reply. A constrained reply has no room for reasoning."""
     if grammar:
         _refuse_thinking(options)
@@ -46,11 +46,14 @@ def prompt_options(grammar: str | None, options: Mapping[str, Any]) -> dict[str,
 
 
 def encode_prompt(
-    processor: MultimodalProcessor, messages: Sequence[Any], grammar: str | None, options: Mapping[str, Any]
+    processor: MultimodalProcessor,
+    messages: Sequence[Mapping[str, object]],
+    grammar: str | None,
+    options: Mapping[str, object],
 ) -> TokenSequence:
     return processor.encode_conversation(messages, **prompt_options(grammar, options))
 
 
-def _refuse_thinking(options: Mapping[str, Any]) -> None:
+def _refuse_thinking(options: Mapping[str, object]) -> None:
     if flatten_options(options).get("enable_thinking"):
         raise InputError("a schema or choices leave no room for reasoning. Turn thinking off.")

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from accelerate.utils import gather_object
 
@@ -25,7 +24,7 @@ class PredictionRun:
     quantize: str | None
     compile: bool
     batch_size: int
-    generate_kwargs: dict[str, Any]
+    generate_kwargs: dict[str, float]
 
     def write(self, examples: Examples, path: Path, overwrite: bool) -> PredictionFile:
         """Complete the file at `path`, which the caller has claimed. All processes call this."""

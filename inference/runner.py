@@ -35,7 +35,7 @@ class Runner:
         model: MultimodalForCausalLM,
         processor: MultimodalProcessor,
         batch_size: int,
-        generate_kwargs: Mapping[str, Any],
+        generate_kwargs: Mapping[str, object],
     ) -> None:
         require_integer("batch_size", batch_size)
         self.model, self.processor, self._decoder = model, processor, processor.text_encoder()
@@ -49,7 +49,7 @@ class Runner:
         self.batch_size = 1 if any(map(self.setting, (*DRAFTING, "streamer"))) else batch_size
         self.most_tokens = inf  # In a batch's padded prompts. It falls when a batch runs out of memory.
 
-    def setting(self, name: str, default: Any = None) -> Any:
+    def setting(self, name: str, default: object = None) -> Any:
         """The value that `generate` would use."""
         return self._kwargs.get(name, self._defaults.get(name, default))
 
@@ -57,18 +57,18 @@ class Runner:
         self,
         prompt: TokenSequence,
         grammar: str | None,
-        options: Mapping[str, Any] | None = None,
+        options: Mapping[str, object] | None = None,
         stop_texts: Sequence[str] = (),
         on_text: Callable[[str | None], None] | None = None,
     ) -> Request:
         """`grammar` comes from `grammar_of`. `options` are this request's `max_new_tokens` and `SAMPLING_OPTIONS`."""
-        options = self._kwargs | without_nones(options or {})
-        limit = options["max_length"] - len(prompt.ids) if "max_length" in options else DEFAULT_MAX_NEW_TOKENS
-        limit = options.get("max_new_tokens", self.setting("max_new_tokens", limit))
+        merged = self._kwargs | without_nones(options or {})
+        limit = merged["max_length"] - len(prompt.ids) if "max_length" in merged else DEFAULT_MAX_NEW_TOKENS
+        limit = merged.get("max_new_tokens", self.setting("max_new_tokens", limit))
         require_integer("max_new_tokens", limit)
         stop_ids = torch.as_tensor(self.setting("eos_token_id", [])).reshape(-1).tolist()
         constraint = GrammarProcessor(grammar, self.processor, stop_ids) if grammar else None
-        sampler = Sampler(sampling_options(self._defaults, options), constraint)
+        sampler = Sampler(sampling_options(self._defaults, merged), constraint)
         return Request(prompt, sampler, limit, stop_ids, self._decoder, stop_texts, on_text)
 
     def batch_of(self, request: Request, others: Sequence[Request]) -> list[Request]:
@@ -84,7 +84,7 @@ class Runner:
             batch.append(candidate)
         return batch
 
-    def complete(self, request: Request, others: Sequence[Request] = (), **inputs: Any) -> None:
+    def complete(self, request: Request, others: Sequence[Request], **inputs: object) -> None:
         """Generate until `request` is done, in a batch with some of `others`. `inputs` go to `generate`.
 
         A batch that fails is tried again in halves, so that only the request at fault gets an `error`.
@@ -106,7 +106,7 @@ class Runner:
             else:
                 self.most_tokens = tokens / 2
 
-    def stream(self, request: Request, **inputs: Any) -> Generator[str, None, None]:
+    def stream(self, request: Request, **inputs: object) -> Generator[str, None, None]:
         """Yield the reply's pieces while another thread generates it. Closing the iterator cancels the request."""
         if self.setting("num_beams", 1) != 1:
             raise InputError("beam search cannot stream. Use `send`, or pass `num_beams=1`.")
@@ -118,7 +118,7 @@ class Runner:
             with torch.inference_mode(is_inference), ExitStack() as modes:  # torch keeps these for each thread.
                 for device, dtype in dtypes.items():
                     modes.enter_context(torch.autocast(device, dtype))
-                self.complete(request, **inputs)
+                self.complete(request, (), **inputs)
 
         with ThreadPoolExecutor(1) as pool:
             try:
@@ -128,7 +128,7 @@ class Runner:
             finally:
                 request.cancel()
 
-    def _generate(self, requests: list[Request], inputs: Mapping[str, Any]) -> None:
+    def _generate(self, requests: list[Request], inputs: Mapping[str, object]) -> None:
         kwargs = {name: value for name, value in self._kwargs.items() if name not in _REQUEST_OPTIONS}
         # Beams, drafts and watermarks need the probabilities, so there `generate` must sample itself.
         needs_scores = self.setting("num_beams", 1) > 1 or any(map(self.setting, (*DRAFTING, "watermarking_config")))

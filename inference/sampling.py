@@ -9,7 +9,7 @@ import transformers
 from .constraints import GrammarProcessor
 
 # In the order in which `generate` applies them, each with the values that turn it off.
-_WARPERS: dict[str, tuple[Callable[[Any], Any], tuple[float, ...]]] = {
+_WARPERS: dict[str, tuple[Callable[..., transformers.LogitsProcessor], tuple[float, ...]]] = {
     "temperature": (lambda value: transformers.TemperatureLogitsWarper(float(value)), (1,)),
     "top_h": (transformers.TopHLogitsWarper, ()),
     "top_k": (transformers.TopKLogitsWarper, (0, -1)),
@@ -51,7 +51,7 @@ class Sampler:
         )
         self.generator = torch.Generator().manual_seed(options["seed"] % 2**63) if "seed" in options else None
 
-    def __call__(self, input_ids: torch.LongTensor, reply_ids: torch.Tensor, scores: torch.FloatTensor) -> torch.Tensor:
+    def __call__(self, input_ids: Any, reply_ids: torch.Tensor, scores: Any) -> torch.Tensor:
         """Each argument is a batch of one. `reply_ids` is the end of `input_ids`."""
         if self.repetition.penalty != 1:
             scores = self.repetition(input_ids, scores)

@@ -62,7 +62,7 @@ def load(
 
 
 def load_processor(name: str, task: str | os.PathLike[str] | None = None) -> MultimodalProcessor:
-    """The first half of `load`, which also shows cheaply that `name` is a model of ours."""
+    """The processor that `load` returns. Commands load it first, since it shows quickly whether `name` is a model."""
     config = load_config(name)
     [family] = [family for family in FAMILIES if family.model.config_class is type(config)]
     base = base_of(name)
@@ -80,13 +80,13 @@ def load_processor(name: str, task: str | os.PathLike[str] | None = None) -> Mul
 
 def load_base_processor(base: str, model: str, processor: MultimodalProcessor) -> MultimodalProcessor:
     """The processor that asks `base` as `processor` asks `model`. If `base` can take the same input, it is that one."""
-    own = load_processor(base)
-    has_same_geometry = type(own) is type(processor) and (
-        own.read_settings(load_config(base)) == own.read_settings(load_config(model))
+    base_processor = load_processor(base)
+    has_same_geometry = type(base_processor) is type(processor) and (
+        processor.read_settings(load_config(base)) == processor.read_settings(load_config(model))
     )
-    if has_same_geometry and own.tokenizer.get_vocab() == processor.tokenizer.get_vocab():
+    if has_same_geometry and base_processor.tokenizer.get_vocab() == processor.tokenizer.get_vocab():
         return processor
-    return with_task_of(own, processor)
+    return with_task_of(base_processor, processor)
 
 
 def load_model(
@@ -97,7 +97,7 @@ def load_model(
     modalities: Sequence[str] | None = None,
     compile: bool = False,
 ) -> MultimodalForCausalLM:
-    """The second half of `load`."""
+    """The model that `load` returns."""
     require_flag("compile", compile)
     if compile:
         compile_decoding(plain := load_model(name, dtype, quantize, device_map, modalities))

@@ -2,13 +2,12 @@
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 from PIL import Image, ImageDraw
 
 
-def write_examples(folder: Path, modalities: Collection[str]) -> list[dict[str, Any]]:
-    examples: list[dict[str, Any]] = [{"text": "Write two lines about the sea.", "files": []}]
+def write_examples(folder: Path, modalities: Collection[str]) -> list[dict[str, object]]:
+    examples: list[dict[str, object]] = [{"text": "Write two lines about the sea.", "files": []}]
     if "image" not in modalities:
         return examples
     shapes, receipt = (Image.new("RGB", (400, 400), "white") for _ in range(2))

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import gradio as gr
 from fastapi import FastAPI
@@ -30,11 +30,18 @@ button[aria-label="Share"] { display: none !important }
 _PLURALS = {"image": "images or PDFs", "video": "videos", "audio": "audio"}
 
 
+class _Question(TypedDict):
+    """The value of Gradio's `MultimodalTextbox`."""
+
+    text: str | None
+    files: list[str]
+
+
 @dataclass
 class _Turn:
     text: str
     files: list[str]
-    parts: list[dict[str, Any]]  # As the API takes them, so they outlast the uploaded files.
+    parts: list[dict[str, object]]  # As the API takes them, so they outlast the uploaded files.
     size: int
     replies: dict[str, str]  # By the model's name.
 
@@ -80,7 +87,7 @@ def mount_page(app: FastAPI, engine: Engine, folder: Path) -> None:
                 gr.Slider(1, max(limit, 2), engine.default_max_tokens, step=1, label="Longest reply, in tokens"),
             ]
 
-        async def answer(message: dict[str, Any], history: list[_Turn], *settings: Any) -> AsyncIterator[Any]:
+        async def answer(message: _Question, history: list[_Turn], *settings: Any) -> AsyncIterator[object]:
             before = list(history)
             try:
                 history.append(await asyncio.to_thread(_read_turn, message, before, names, engine))
@@ -97,7 +104,7 @@ def mount_page(app: FastAPI, engine: Engine, folder: Path) -> None:
                     {"text": message["text"], "files": []},
                 )
 
-        def start_again() -> list[Any]:
+        def start_again() -> list[object]:
             return [[], *([] for _ in chats), gr.update(visible=False)]
 
         answering = box.submit(
@@ -121,24 +128,25 @@ def mount_page(app: FastAPI, engine: Engine, folder: Path) -> None:
     )
 
 
-async def _uploads_only(url_or_file_path: Any) -> str:
+async def _uploads_only(url_or_file_path: str | Path) -> str:
     """Gradio has checked that a path is one of its own, but would download a URL that is sent for any input."""
     if not Path(url_or_file_path).is_absolute():
         raise gr.Error("Upload the file. This page fetches no addresses.")
     return str(url_or_file_path)
 
 
-def _read_turn(message: dict[str, Any], before: Sequence[_Turn], names: Sequence[str], engine: Engine) -> _Turn:
+def _read_turn(message: _Question, before: Sequence[_Turn], names: Sequence[str], engine: Engine) -> _Turn:
     text, files = message["text"] or "", message["files"]
     if not text.strip() and not files:
         raise InputError("type a question, or drop a file.")
     size = len(text) + sum(Path(file).stat().st_size for file in files)
     engine.settings.check_size(size + sum(turn.size for turn in before))
-    parts = [*(_part(Path(file), engine.modalities) for file in files), {"type": "text", "text": text}]
+    parts = [_part(Path(file), engine.modalities) for file in files]
+    parts.append({"type": "text", "text": text})
     return _Turn(text, files, parts, size, dict.fromkeys(names, ""))
 
 
-def _part(file: Path, modalities: Sequence[str]) -> dict[str, Any]:
+def _part(file: Path, modalities: Sequence[str]) -> dict[str, object]:
     content = file.read_bytes()
     kind = find_modality({"bytes": content, "path": file.name}, modalities)
     url = f"data:;base64,{b64encode(content).decode()}"
@@ -154,7 +162,7 @@ async def _replies(
 ) -> AsyncGenerator[None, None]:
     """Write each model's reply into the last turn, and yield whenever that has grown. The tuned model goes first."""
     for name in engine.processors:
-        messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if (system or "").strip() else []
+        messages: list[dict[str, object]] = [{"role": "system", "content": system}] if (system or "").strip() else []
         for turn in history:
             messages += [{"role": "user", "content": turn.parts}, {"role": "assistant", "content": turn.replies[name]}]
         sampling = {"temperature": temperature, "top_p": top_p, "max_tokens": max_tokens}
@@ -167,12 +175,12 @@ async def _replies(
             gr.Info(f"A reply was cut off after {max_tokens:,} tokens. The sampling options can raise that limit.")
 
 
-def _shown(history: Sequence[_Turn], names: Sequence[str]) -> list[list[dict[str, Any]]]:
+def _shown(history: Sequence[_Turn], names: Sequence[str]) -> list[list[dict[str, object]]]:
     """Gradio takes a message for HTML, also where it renders no Markdown."""
 
-    def messages(turn: _Turn, name: str) -> list[dict[str, Any]]:
+    def messages(turn: _Turn, name: str) -> list[dict[str, object]]:
         files = [{"path": file} if Path(file).is_file() else escape(Path(file).name) for file in turn.files]
-        question = {"role": "user", "content": [*files, *([escape(turn.text)] if turn.text else [])]}
+        question: dict[str, object] = {"role": "user", "content": [*files, *([escape(turn.text)] if turn.text else [])]}
         return [question, {"role": "assistant", "content": escape(turn.replies[name]) or "\u2026"}]
 
     return [[message for turn in history for message in messages(turn, name)] for name in names]

@@ -1,6 +1,6 @@
 """The body of a request to `/v1/chat/completions`. A field that would change the reply is used or refused."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 
@@ -57,13 +57,13 @@ Part = Annotated[TextPart | ImagePart | VideoPart | AudioPart | FilePart, Field(
 class _Body(BaseModel, extra="forbid", allow_inf_nan=False):
     @model_validator(mode="before")
     @classmethod
-    def _without_unset(cls, fields: Any) -> Any:
+    def _without_unset(cls, fields: object) -> object:
         if not isinstance(fields, dict):
             return fields
         return {key: value for key, value in fields.items() if value is not None and cls._matters(key, value)}
 
     @staticmethod
-    def _matters(key: str, value: Any) -> bool:
+    def _matters(key: str, value: object) -> bool:
         return True
 
 
@@ -73,24 +73,24 @@ class RequestMessage(_Body):
 
     @field_validator("content", mode="before")
     @classmethod
-    def _as_parts(cls, content: Any) -> Any:
+    def _as_parts(cls, content: object) -> object:
         return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
     @staticmethod
-    def _matters(key: str, value: Any) -> bool:
+    def _matters(key: str, value: object) -> bool:
         # `parsed` repeats the content, in the message that the `openai` client's `parse` returns.
         return key not in ("name", "parsed") and (key == "content" or value != [])
 
 
 class _JsonSchema(BaseModel):
-    content: dict[str, Any] = Field(alias="schema")
+    content: dict[str, object] = Field(alias="schema")
 
 
 class _ResponseFormat(_Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: _JsonSchema | None = None
 
-    def reply_schema(self) -> dict[str, Any] | None:
+    def reply_schema(self) -> dict[str, object] | None:
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise InputError("`response_format` needs both the type `json_schema` and a `json_schema`, or neither.")
         if self.json_schema:
@@ -126,18 +126,18 @@ class ChatRequest(_Body):
 
     @field_validator("stop", mode="before")
     @classmethod
-    def _as_list(cls, stop: Any) -> Any:
+    def _as_list(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop
 
     @staticmethod
-    def _matters(key: str, value: Any) -> bool:
+    def _matters(key: str, value: object) -> bool:
         is_neutral = (key in _NEUTRAL and value == _NEUTRAL[key]) or (
             key == "tool_choice" and value in ("none", "auto")
         )
         return key not in _IGNORED and not is_neutral
 
     @classmethod
-    def parse(cls, body: bytes | dict[str, Any]) -> Self:
+    def parse(cls, body: bytes | dict[str, object]) -> Self:
         try:
             return cls.model_validate_json(body) if isinstance(body, bytes) else cls.model_validate(body)
         except ValidationError as error:

@@ -71,22 +71,22 @@ def create_server(engine: Engine, folder: Path, on_start: Callable[[], None]) ->
     pages: Any = app.routes[-1]
 
     class Server(uvicorn.Server):
-        async def startup(self, *args: Any, **kwargs: Any) -> None:
-            await super().startup(*args, **kwargs)
+        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            await super().startup(sockets)
             on_start()
 
-        async def shutdown(self, *args: Any, **kwargs: Any) -> None:
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             """uvicorn waits for open connections, so the replies and the page's heartbeats end first."""
             engine.close()
             pages.app.stop_event.set()
-            await super().shutdown(*args, **kwargs)
+            await super().shutdown(sockets)
 
-    options: dict[str, Any] = {"log_level": "warning", "ws": "none", "timeout_graceful_shutdown": 5}
-    return Server(uvicorn.Config(Guard(app, engine.settings), **options))
+    guarded = Guard(app, engine.settings)
+    return Server(uvicorn.Config(guarded, log_level="warning", ws="none", timeout_graceful_shutdown=5))
 
 
 def _bind(settings: ServerSettings) -> socket.socket:
-    """Before the weights, which may take minutes. Connections are refused until the server listens."""
+    """This comes before the weights, which may take minutes. Connections are refused until the server listens."""
     listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     if os.name == "posix":
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

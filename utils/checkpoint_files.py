@@ -14,17 +14,17 @@ from transformers.utils import cached_file
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
-def without_nones(entries: Mapping[str, Any]) -> dict[str, Any]:
-    """None stands for an option that is not set. `datasets` also gives it for the keys that an example lacks."""
+def without_nones(entries: Mapping[str, object]) -> dict[str, Any]:
+    """Drop the keys whose value is None: options that are not set, and keys that `datasets` has filled in."""
     return {key: value for key, value in entries.items() if value is not None}
 
 
-def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
+def hub_options(options: Mapping[str, object]) -> dict[str, Any]:
     """Those arguments of a `from_pretrained` call that say where its files are."""
     return {key: options[key] for key in HUB_OPTIONS if options.get(key) is not None}
 
 
-def read_json(checkpoint: str | PathLike[str], name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+def read_json(checkpoint: str | PathLike[str], name: str, options: Mapping[str, object]) -> dict[str, Any]:
     """The content of the checkpoint's file `name`, or an empty dict if it is known to have no such file."""
     # With this private flag, transformers gives None for an absent file, but also if the hub does not answer.
     path = cached_file(checkpoint, name, _raise_exceptions_for_missing_entries=False, **hub_options(options))
@@ -75,7 +75,7 @@ def listed_files(repo: str, cache_dir: str | None = None, revision: str | None =
 
 
 def read_token_ids(
-    checkpoint: str | PathLike[str], tokens: Collection[str], options: Mapping[str, Any]
+    checkpoint: str | PathLike[str], tokens: Collection[str], options: Mapping[str, object]
 ) -> dict[str, int]:
     """The ids of those `tokens` that the checkpoint's tokenizer has as added tokens."""
     listed = read_json(checkpoint, "tokenizer_config.json", options).get("added_tokens_decoder", {})

@@ -1,9 +1,9 @@
-"""Acting once among the processes that `torchrun` or `accelerate launch` started, or as the only one."""
+"""Doing work and printing in the main process only, when `torchrun` or `accelerate launch` has started several."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import IO, Any, TypeVar
+from typing import IO, TypeVar
 
 import torch
 from accelerate import PartialState, utils
@@ -13,6 +13,7 @@ from rich.progress import track
 from .errors import printable
 
 Entry = TypeVar("Entry")
+Result = TypeVar("Result")
 
 
 @contextmanager
@@ -34,9 +35,9 @@ def has_accelerator() -> bool:
     return torch.accelerator.is_available()
 
 
-def on_main(action: Callable[..., Any], *arguments: Any) -> Any:
+def on_main(action: Callable[..., Result], *arguments: object) -> Result:
     """Call `action` in the main process. All wait for it, and all get its result or its exception."""
-    outcome: list[Any] = [None, None]
+    outcome: list[object] = [None, None]
     if processes().is_main_process:
         try:
             outcome[0] = action(*arguments)

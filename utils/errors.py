@@ -36,7 +36,7 @@ def writing(path: object, then: str, errors: type[Exception] | tuple[type[Except
     except InputError:
         raise
     except errors as error:
-        cause = next((one for one in (error, error.__context__) if isinstance(one, OSError)), error)
+        cause = next((raised for raised in (error, error.__context__) if isinstance(raised, OSError)), error)
         failure = OSError(f"{path} could not be written ({cause}). Check the disk's space and permissions; {then}.")
         failure.errno = getattr(cause, "errno", None)
         raise failure from error

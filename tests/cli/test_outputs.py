@@ -47,6 +47,12 @@ def test_eval_replaces_no_file_of_the_users(minicpm, name):
     assert {path: path.read_bytes() for path in Path("out").iterdir()} == before
 
 
+def test_predict_replaces_no_results_of_eval(minicpm):
+    assert evaluate(minicpm.folder) == 0
+    assert predict(minicpm.folder, "--overwrite", out="out/predictions.jsonl") == 1
+    assert "scores" in read_lines("out/predictions.jsonl")[0]
+
+
 def test_json_lines_are_not_written_under_the_name_of_a_table(minicpm):
     assert (predict(minicpm.folder, out="p.XLSX"), Path("p.XLSX").exists()) == (1, False)
 
