@@ -172,7 +172,8 @@ def _text_of(reply: object) -> str:
 
 
 def _texts_of(answer: object) -> list[str]:
-    texts = list(answer) if isinstance(answer, list | tuple | set | np.ndarray) else [answer]
-    if not all(isinstance(text, str) for text in texts):
+    items = list(answer) if isinstance(answer, list | tuple | set | np.ndarray) else [answer]
+    texts = [item for item in items if isinstance(item, str)]
+    if len(texts) < len(items):
         raise InputError(f"its reference is {answer!r}. Give a text, or a list of texts.")
     return texts

@@ -166,6 +166,7 @@ ONE_LETTER = [
         "**@.** Paris",
     ),
     *("@. A cat", "@. I think so.", "@. Vitamin C", "@. Both X and Y", "@. 3.5", "@. $5", "@. None of the above"),
+    "@. is not soluble",
     *("@, because it is the capital.", "@ because it purrs", "@\nIt purrs.", "@\n\nA cat purrs.", "@, not F"),
     "@. Paris\n\nExplanation: (F) London is in England, and (G) Rome is in Italy.",
     "@. Paris\n\nThe other options:\nF. London is in England.\nG. Rome is in Italy.",
