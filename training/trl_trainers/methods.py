@@ -126,7 +126,7 @@ class Rewards(Supervised):
 
 @dataclass
 class _Rows:
-    """Each example's prompt, beside its cells. A column such as `Right Answer` is also given as `right_answer`."""
+    """Each example's prompt, beside its cells. A column such as `Answer` is also given as `answer`."""
 
     selection: Selection
 
