@@ -28,7 +28,8 @@ def test_the_commands(code):
     assert [main(shlex.split(line)[1:]) for line in code["sh"].splitlines()] == [0, 0]
     record = read_json("tuned/training.json")
     assert record["results"]["loss"] < record["results"]["first_loss"]
-    documented = {name.replace("-", "_") for name in re.findall(r"`(?:--)?([\w-]+)", GUIDE)}
+    reference = (ROOT / "docs/training-reference.md").read_text(encoding="utf-8")
+    documented = {name.replace("-", "_") for name in re.findall(r"`(?:--)?([\w-]+)", reference)}
     assert {*record, *record["settings"], *record["rows"], *record["results"]} <= documented
 
 
