@@ -1,6 +1,7 @@
 """What `compile=True` does where the C++ step is not to be had, and what it keeps between runs."""
 
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch._dynamo.utils import counters
 import polyvlm
 from polyvlm.modeling.compiled import build
 
-from ...helpers import GREEDY, assert_close, image, user
+from ...helpers import GREEDY, assert_close, count_calls, image, user
 from .common import WITH_EXPERTS, WITH_LOGITS, assert_equals_plain, compiled, with_adapter
 
 
@@ -23,6 +24,18 @@ def test_without_a_compiler_it_says_so_and_runs_as_usual(checkpoints, name, comp
     model, inputs = compiled(tiny.folder), tiny.inputs([user("Hi")])
     assert cause in capsys.readouterr().err.partition("The model decodes without compiling: ")[2]
     assert model.generate(**inputs, **GREEDY).equal(tiny.model.generate(**inputs, **GREEDY))
+
+
+@pytest.mark.usefixtures("needs_compiler")
+def test_torch_compile_is_not_used_while_the_model_has_hooks(checkpoints):
+    """Its code would ignore a hook that was added after its first call."""
+    tiny = checkpoints("intern-s1-moe")
+    model = compiled(tiny.folder)
+    calls = count_calls(model.get_decoder().layers[0].mlp)
+    with mock.patch.object(torch, "compile", side_effect=AssertionError("it was compiled")):
+        model.generate(**tiny.inputs([user("Hi")]), **GREEDY)
+    assert model.compile_options
+    assert len(calls) == GREEDY["max_new_tokens"]
 
 
 def test_virtual_tokens_and_a_wrong_value(onevision, tmp_path, capsys):
