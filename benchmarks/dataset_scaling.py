@@ -1,29 +1,32 @@
-"""Time and memory for reading and checking 10,000 and 100,000 rows: `python benchmarks/dataset_scaling.py MODEL`.
+"""CPU time and memory for datasets of 10,000 and 100,000 rows: `python benchmarks/dataset_scaling.py [MODEL]`.
 
-Only the processor of MODEL is loaded. Of ten rows, one names a picture's file, one holds a picture, and eight are text.
+It reads a JSONL file and a workbook. With MODEL, whose processor alone is loaded, it also checks the JSONL file as
+`polyvlm train` does. It needs Linux, where a process can reset its peak memory.
 """
 
 import base64
 import json
+import multiprocessing
 import random
+import re
 import sys
 import tempfile
 import time
+from datetime import date
 from pathlib import Path
 
-import psutil  # type: ignore[import-untyped]
+import openpyxl
+from openpyxl.cell import WriteOnlyCell
 from PIL import Image
-from transformers import AutoProcessor
 
 import polyvlm
-from polyvlm.data.checks import Selection, check_rows
-from polyvlm.data.dataset import Rows
+from polyvlm.data.checks import Selection, check_examples
+from polyvlm.data.dataset import Examples
+from polyvlm.loading.load import load_processor
 
-MIB = 2**20
 
-
-def write_examples(folder: Path, count: int) -> Path:
-    Image.frombytes("RGB", (96, 96), random.randbytes(96 * 96 * 3)).save(folder / "noise.png")
+def write_jsonl(folder: Path, count: int) -> Path:
+    """Of ten rows, one names an image file, one holds an image, and eight are text."""
     inline = "data:image/png;base64," + base64.b64encode((folder / "noise.png").read_bytes()).decode()
     with (path := folder / f"{count}.jsonl").open("w") as file:
         for index in range(count):
@@ -34,23 +37,46 @@ def write_examples(folder: Path, count: int) -> Path:
     return path
 
 
-def measure(path: Path, collator: polyvlm.ChatCollator) -> str:
-    memory, start = psutil.Process().memory_info().rss, time.process_time()
-    rows = polyvlm.read_dataset(path)
-    read = time.process_time()
-    assert isinstance(rows, Rows)
-    findings = list(check_rows(Selection(rows, range(len(rows)), {}), collator, workers=0))
-    checked = time.process_time()
-    assert not any(finding.fault for finding in findings)
-    return (
-        f"{len(rows):,} rows, {path.stat().st_size / MIB:.0f} MiB: read in {read - start:.1f} s of CPU, checked in "
-        f"{checked - read:.1f} s; the process grew by {(psutil.Process().memory_info().rss - memory) / MIB:.0f} MiB"
-    )
+def write_workbook(folder: Path, count: int) -> Path:
+    """Each row has an image's path, a question, an amount in a number format, and a date."""
+    book = openpyxl.Workbook(write_only=True)
+    sheet = book.create_sheet()
+    sheet.append(["image", "question", "answer", "_date"])
+    for index in range(count):
+        amount = WriteOnlyCell(sheet, index / 4)
+        amount.number_format = "#,##0.00"
+        sheet.append(["noise.png", f"What is the total of receipt {index}?", amount, date(2024, 1, 1 + index % 31)])
+    book.save(path := folder / f"{count}.xlsx")
+    return path
+
+
+def memory(field: str) -> float:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def measure(path: Path, model: str | None) -> None:
+    Path("/proc/self/clear_refs").write_text("5")
+    before, start = memory("VmRSS"), time.process_time()
+    examples = polyvlm.read_dataset(path)
+    line = f"{path.name}, {path.stat().st_size / 2**20:.1f} MiB: read in {time.process_time() - start:.1f} s"
+    line += f", with a peak of {memory('VmHWM') - before:.0f} MiB"
+    if model and path.suffix == ".jsonl":
+        assert isinstance(examples, Examples)
+        collator, start = polyvlm.ChatCollator(load_processor(model)), time.process_time()
+        selection = Selection(examples, range(len(examples)))
+        findings = check_examples(selection, lambda example: [collator.encode(example)], None, workers=0)
+        assert not any(finding.error for finding in findings)
+        line += f"; checked in {time.process_time() - start:.0f} s"
+    print(line, flush=True)
 
 
 if __name__ == "__main__":
-    collator = polyvlm.ChatCollator(AutoProcessor.from_pretrained(sys.argv[1]))
     with tempfile.TemporaryDirectory() as scratch:
-        measure(write_examples(Path(scratch), 100), collator)  # Warms up the templates and the decoders.
-        for count in (10_000, 100_000):
-            print(measure(write_examples(Path(scratch), count), collator), flush=True)
+        Image.frombytes("RGB", (96, 96), random.randbytes(96 * 96 * 3)).save(Path(scratch, "noise.png"))
+        for write in (write_jsonl, write_workbook):
+            for count in (10_000, 100_000):
+                # A process of its own, so that no measurement reuses the memory that an earlier one freed.
+                arguments = (write(Path(scratch), count), sys.argv[1] if sys.argv[1:] else None)
+                process = multiprocessing.get_context("fork").Process(target=measure, args=arguments)
+                process.start()
+                process.join()

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping
 from datetime import date, time
 from decimal import Decimal
 from string import ascii_uppercase
+from typing import Any
 
 from ..processors.media.sources import describe
 from ..utils.errors import InputError
-from .values import as_list, as_text, leaves, parse_list
+from .values import as_list, as_text, keyword, leaves, parse_list
 
 Options = dict[str, str]  # Each option's text, by its letter.
 
@@ -73,7 +74,7 @@ def find_answer_format(rows: Iterable[tuple[str, Options]]) -> str | None:
     if fits[best] < enough:
         raise InputError(
             f"its answers are not {', or '.join(ANSWER_FORMATS.values())}. Correct them, or pass `--answer-format` "
-            "to see the rows that do not fit."
+            "to see the rows that do not fit. If it has no options, pass `--columns ignore=NAME` for their columns."
         )
     rivals = [name for name in ANSWER_FORMATS if fits[name] >= enough]
     if any(len({row[name] for name in (best, *rivals)} - {None}) > 1 for row in letters):
@@ -96,7 +97,7 @@ def _letter_of(answer: str, options: Options, reading: str) -> str | None:
         found = {_letter_of(answer, options, name) or "" for name in ("letter", "text")}
     elif reading == "text":
         found = {letter for letter, text in options.items() if text == answer}
-        found = found or {letter for letter, text in options.items() if text.casefold() == answer.casefold()}
+        found = found or {letter for letter, text in options.items() if keyword(text) == keyword(answer)}
     elif reading == "letter":
         found = {answer.strip("().").upper()}
     else:
@@ -106,6 +107,6 @@ def _letter_of(answer: str, options: Options, reading: str) -> str | None:
     return found.pop() if len(found) == 1 else None
 
 
-def _texts_in(annotation: object) -> list[object]:
+def _texts_in(annotation: object) -> list[Any]:
     fields = annotation if isinstance(annotation, Mapping) else {}
     return next((as_list(fields[key]) for key in _TEXT_KEYS if key in fields), [annotation])

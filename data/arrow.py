@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import HfFileSystem, snapshot_download
 
+from ..processors.media.download import hide_credentials
 from ..utils.errors import InputError
 from .values import BadCell, is_filled, parse_list
 
@@ -80,7 +81,9 @@ def hub_splits(name: str, subset: str | None) -> tuple[dict[str, list[str]], Fea
         builder = load_dataset_builder(name, subset)
         return {str(split): files for split, files in builder.config.data_files.items()}, builder.info.features or {}
     except (OSError, ValueError, AttributeError) as error:
-        raise InputError(f"{name} is no file or folder, and could not be read from the hub: {error}") from error
+        raise InputError(
+            f"{name} is no file or folder, and could not be read from the hub: {hide_credentials(str(error))}"
+        ) from error
 
 
 def download(name: str, addresses: list[str]) -> tuple[Path, list[Path]]:

@@ -47,7 +47,7 @@ class Columns:
     def free(self) -> list[str]:
         """The columns that have no role. A name that begins with an underscore asks for none."""
         taken = set(leaves(self.roles))
-        return [name for name in self.names if name not in taken and (name[:1] != "_" or name == "_references")]
+        return [name for name in self.names if name not in taken and name[:1] != "_"]
 
     def _find_question(self, options: ReadOptions) -> None:
         has_question = options.prompt or "prompt" in self.roles or self._candidates("prompt")
@@ -55,8 +55,8 @@ class Columns:
         rows = [row for row in self._sample if row.keys().isdisjoint(self.roles.get("messages", ()))]
         questions = self._candidates("prompt", rows)
         self._assign("prompt", sorted(questions, key=[*QUESTION_KEYS, *questions].index))
-        lettered = self._lettered()
-        if rows and (choices := self._candidates("choices", rows)[:1] or lettered * self._are_options(lettered)):
+        lettered = self._lettered() if self._are_options(self._lettered()) else []
+        if rows and (choices := self._candidates("choices", rows)[:1] or lettered):
             self.roles.setdefault("choices", choices)
         for role in ("system", "chat_template_kwargs"):
             self._assign(role, self._candidates(role))
@@ -74,7 +74,7 @@ class Columns:
             self.roles["ignore"] = [*self.roles.get("ignore", ()), *self.roles.pop("response", replies)]
         else:
             self._assign("response", replies)
-            self._assign("_references", self._candidates("_references"))
+            self._assign("_references", ["_references"] if "_references" in self.names else [])
         if options.purpose != "predict" and (marks := list(filter(self._is_loss_mark, self.free))):
             self.roles["loss mark"] = marks
 
@@ -163,7 +163,7 @@ class Columns:
             if not (options.prompt or options.task_prompt or is_pairs):
                 raise InputError(f"{unknown} the question. Pass `--columns prompt=NAME`, or `--prompt` for all rows.")
             if (options.prompt or not is_pairs) and roles.keys().isdisjoint(MEDIA_ROLES):
-                raise InputError(f"{unknown} media for the prompt to ask about. Pass `--columns file=NAME`.")
+                raise InputError(f"{unknown} a question, or media for the prompt. Pass `--columns file=NAME`.")
         if options.purpose in ("train", "eval") and not (is_conversation or "response" in roles):
             hint = " To learn from `chosen` and `rejected`, pass `--method dpo`." * ("rejected" in self.names)
             raise InputError(f"{unknown} the reply. Pass `--columns response=NAME`.{hint}")

@@ -7,15 +7,17 @@ import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
+from copy import copy
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, overload
 
 from ..processors.core.task import Task
-from ..processors.media.document import Pages, parse_pages
+from ..processors.media.document import Pages
 from ..utils.errors import InputError, located, printable
-from .answers import ANSWER_FORMATS, READINGS, Options, find_answer_format
+from .answers import READINGS, Options, find_answer_format
 from .arrow import is_class_label, stop_decoding
 from .columns import Columns
 from .layouts import Example, RowReader, all_messages
@@ -66,12 +68,11 @@ def read_dataset(
         >>> examples = polyvlm.read_dataset("receipts.csv", columns={"response": "total"}, prompt="What is the total?")
     """
     options: dict[str, Any] = {"encoding": encoding, "sheet": sheet, "answer_format": answer_format, "pages": pages}
-    read = partial(Examples, path, media_root, columns, prompt, split, **options)
-    if require_reply:
-        return _checked(read("train"))
-    with suppress(InputError):
-        return _checked(read("eval"), is_learned=False)
-    return _checked(read("predict"), is_learned=False)
+    examples = Examples(path, media_root, columns, prompt, split, "train" if require_reply else "predict", **options)
+    if not require_reply:
+        with suppress(InputError):
+            return _checked(examples.for_purpose("eval"), is_learned=False)
+    return _checked(examples, is_learned=require_reply)
 
 
 class Examples(Sequence[Example]):
@@ -92,17 +93,13 @@ class Examples(Sequence[Example]):
         answer_format: str | None = None,
         pages: Pages = None,
     ) -> None:
-        roles = parse_columns(columns)
-        if purpose == "dpo" and "response" in roles:
-            roles.setdefault("chosen", roles.pop("response"))
-        options = ReadOptions(purpose, roles, prompt, *_task_defaults(task), encoding, sheet, pages)
-        _check_options(options, answer_format)
+        options = ReadOptions(
+            purpose, parse_columns(columns), prompt, task or Task(), media_root, encoding, sheet, answer_format, pages
+        )
         named = data if _is_several(data) else [data]
-        datasets = [open_sources(entry, split, options) for entry in named]
-        self._sources = [source for sources in datasets for source in sources]
-        self._readers = [
-            reader for sources in datasets for reader in _readers(sources, options, media_root, answer_format)
-        ]
+        self._datasets = [open_sources(entry, split, options) for entry in named]
+        self._sources = [source for sources in self._datasets for source in sources]
+        self._readers = [reader for sources in self._datasets for reader in _readers(sources, options)]
         self._starts = [0, *accumulate(len(source.records) for source in self._sources)]
         names = (os.fspath(entry) if isinstance(entry, str | os.PathLike) else "the dataset" for entry in named)
         self.name, self.file = ", ".join(names), _identity(named, self._sources)
@@ -131,6 +128,12 @@ class Examples(Sequence[Example]):
         """The `--columns` that are in force, be they the caller's or the task's, without those of DPO's pairs."""
         named = [pair for reader in self._readers for pair in reader.columns.named.items() if pair[0] not in PAIR_ROLES]
         return list(dict.fromkeys(f"{role}={name}" for role, names in named for name in names)) or None
+
+    def for_purpose(self, purpose: Purpose) -> "Examples":
+        """The same records, read for another purpose."""
+        other, options = copy(self), replace(self._readers[0].options, purpose=purpose)
+        other._readers = [reader for sources in self._datasets for reader in _readers(sources, options)]
+        return other
 
     def each(self, indices: Iterable[int]) -> Iterator[tuple[str, Example | InputError]]:
         """Yield the place of each example, with the example or its error."""
@@ -200,7 +203,7 @@ def each_example(data: Any, task: Task | None = None) -> Iterator[tuple[str, Exa
     if hasattr(data, "cast") and (features := getattr(data, "features", None)):  # A stream of `datasets`.
         stop_decoding(features := features.copy(), ("Video", "Audio", "Pdf"))  # It fetches and decodes images well.
         data = data.cast(features)
-    options, unused = ReadOptions("predict", {}, None, *_task_defaults(task)), set[str]()
+    options, unused = ReadOptions("predict", task=task or Task()), set[str]()
 
     def read(record: object) -> Example:
         record = {"messages": record} if isinstance(record, list | tuple) else record
@@ -213,51 +216,39 @@ def each_example(data: Any, task: Task | None = None) -> Iterator[tuple[str, Exa
     return (_attempt(f"example {index}", partial(read, record)) for index, record in enumerate(data))
 
 
-def _task_defaults(task: Task | None) -> tuple[dict[str, list[str]], str | None]:
-    return (parse_columns(task.columns), task.prompt or task.prompt_prefix) if task else ({}, None)
-
-
-def _check_options(options: ReadOptions, answer_format: str | None) -> None:
-    if options.prompt is not None and not options.prompt.strip():
-        raise InputError("`--prompt` is empty. Give a question, or leave it out.")
-    if options.purpose != "dpo" and (role := next(filter(options.columns.get, PAIR_ROLES), None)):
-        raise InputError(f"`columns` names the {role} reply, which only `--method dpo` reads. Leave it out.")
-    if answer_format not in (None, *ANSWER_FORMATS):
-        raise InputError(f"`--answer-format` is {answer_format!r}. Use one of: {', '.join(ANSWER_FORMATS)}.")
-    try:
-        "".encode(options.encoding or "utf-8")
-    except LookupError:
-        raise InputError(f"`--encoding` is {options.encoding!r}. Use a name such as cp1252 or shift_jis.") from None
-    if options.pages is not None:
-        parse_pages(options.pages)
-
-
-def _readers(
-    sources: list[Source], options: ReadOptions, media_root: str | os.PathLike[str] | None, answer_format: str | None
-) -> list[RowReader]:
+def _readers(sources: list[Source], options: ReadOptions) -> list[RowReader]:
     """A reader for each table of one dataset. What the answers are is decided for all of them together."""
-    readers, choices = [], list[tuple[str, Options]]()
-    for source in sources:
-        root = (source.folder if media_root is None else Path(media_root).expanduser()).resolve()
-        if not root.is_dir():
-            raise InputError(f"the media root {root} is not a folder. Name the one that media paths start from.")
-        if not len(source.records):
-            raise InputError(f"{source.name} is empty: it has no examples. Check that it was written completely.")
-        with located(source.name):
-            columns = Columns(source.scan(), options, root, source.is_table)
-        classes = [keyword(name) for name, feature in source.features.items() if is_class_label(feature)]
-        readers.append(reader := RowReader(columns, options, root, classes))
-        if {"choices", "response"} <= columns.roles.keys() and options.purpose != "dpo":
-            reader.answer_format = answer_format
-            names = [columns.names[name] for name in (*columns.roles["choices"], *columns.roles["response"])]
-            for record in () if answer_format else source.scan(names):
-                with suppress(InputError):  # It is reported as a bad example.
-                    choices += filter(None, [reader.choice(reader.cells(record))])
+    readers = list(map(partial(_reader, options=options), sources))
+    if not (
+        with_choices := [pair for pair in zip(sources, readers, strict=True) if "choices" in pair[1].columns.roles]
+    ):
+        return readers
+    answer_format = options.answer_format or ("mixed" if options.purpose == "dpo" else None)
     with located(sources[0].name):
-        found = find_answer_format(choices)
-    for reader in readers:
-        reader.answer_format = reader.answer_format or found
+        answer_format = answer_format or find_answer_format(row for pair in with_choices for row in _choices(*pair))
+    for _, reader in with_choices:
+        reader.answer_format = answer_format if options.purpose != "predict" else None
     return readers
+
+
+def _reader(source: Source, options: ReadOptions) -> RowReader:
+    root = (source.folder if options.media_root is None else Path(options.media_root).expanduser()).resolve()
+    if not root.is_dir():
+        raise InputError(f"the media root {root} is not a folder. Name the one that media paths start from.")
+    if not len(source.records):
+        raise InputError(f"{source.name} is empty: it has no examples. Check that it was written completely.")
+    classes = [keyword(name) for name, feature in source.features.items() if is_class_label(feature)]
+    with located(source.name):
+        return RowReader(Columns(source.scan(), options, root, source.is_table), options, root, classes)
+
+
+def _choices(source: Source, reader: RowReader) -> Iterator[tuple[str, Options]]:
+    """The answer and the options of each row that has both."""
+    roles, names = reader.columns.roles, reader.columns.names
+    if "response" in roles:
+        for record in source.scan([names[name] for name in (*roles["choices"], *roles["response"])]):
+            with suppress(InputError):  # It is reported as a bad example.
+                yield from filter(None, [reader.choice(reader.cells(record))])
 
 
 def _checked(examples: Examples, is_learned: bool = True) -> Examples:

@@ -18,9 +18,9 @@ def read_delimited(path: Path, is_known: IsKnown, encoding: str | None) -> Grid:
         lines = [line.removeprefix("\ufeff") for line in open_text(stored, encoding)]
     csv.field_size_limit(2**31 - 1)  # A cell may hold an image in base64.
     separator, start, header = _find_separator(lines, "\t,;|" if ".tsv" in path.name.lower() else ",;\t|", is_known)
-    plain = [line.rstrip("\n").split("\t") for line in lines] if separator == "\t" else []
     # A TSV file may have no quoting at all. Then each line is a whole row, and its quotes are text.
-    may_be_plain = bool(plain) and '"' not in lines[start - 1]
+    may_be_plain = separator == "\t" and any('"' in line for line in lines) and '"' not in lines[start - 1]
+    plain = [line.rstrip("\n").split("\t") for line in lines] if may_be_plain else []
     may_be_plain &= all(len(cells) == len(header) for cells in plain[start:] if filled(cells))
     rows: list[Row] = []
     try:

@@ -1,9 +1,9 @@
 """The files of a local folder, and how they divide into splits."""
 
-import glob
 import os
 import re
 from collections.abc import Iterator
+from glob import glob
 from pathlib import Path
 
 import yaml
@@ -30,10 +30,11 @@ _PREDICTIONS = re.compile(rb'\{"index": 0, "(prediction|error)"')
 
 def list_files(folder: Path) -> tuple[list[Path], list[Path]]:
     """The files that may be data, sorted, and what our commands wrote. Hidden files are in neither."""
-    files, outputs = [], []
+    files: list[Path] = []
+    outputs: list[Path] = []
     for path in _walk(folder, {folder.resolve()}):
         is_output = path.is_dir() or (path.name == "loss.png" and path.with_name("training.yaml").exists())
-        if path.suffix == ".jsonl" and not is_output:
+        if path.suffix == ".jsonl" and path.is_file():
             with path.open("rb") as file:
                 is_output = bool(_PREDICTIONS.match(file.read(32)))
         (outputs if is_output or path.name in _NOT_DATA else files).append(path)
@@ -42,27 +43,41 @@ def list_files(folder: Path) -> tuple[list[Path], list[Path]]:
 
 def find_splits(folder: Path, media: list[Path], tables: list[Path], split: str | None) -> Splits:
     """Subfolders are splits if all are named as splits, and so are tables. Otherwise all files are one split."""
-    data = media or tables
+    data, files = media or tables, sorted([*media, *tables], key=Path.as_posix)
     top = Path(os.path.commonpath([file.parent for file in data])) if data else folder
-    top = top.parent if top != folder and _SPLIT_FOLDER.fullmatch(top.name) else top
-    names = sorted({file.relative_to(top).parts[0] for file in data if file.parent != top})
+    if top != folder and _SPLIT_FOLDER.fullmatch(top.name):
+        top = top.parent
+    subfolders = sorted({file.relative_to(top).parts[0] for file in data if file.parent != top})
+    named = list(filter(_SPLIT_FOLDER.fullmatch, subfolders))
     has_loose_files = any(file.parent == top for file in data)
-    if names and all(map(_SPLIT_FOLDER.fullmatch, names)) and (len(names) > 1 or split or not has_loose_files):
-        files = sorted([*media, *tables], key=Path.as_posix)
-        return {name: [file for file in files if file.is_relative_to(top / name)] for name in names}
-    splits: Splits = {}
-    beside_media = {file.parent for file in media} | {file.with_suffix("") for file in media}
-    for table in (table for table in tables if table.with_suffix("") not in beside_media):
-        # Among media, a split's word somewhere in a table's name is too little, as in "blood-test.csv".
-        stem = table.name.partition(".")[0]
-        words = [stem] * bool(split or not media or _SPLIT_FOLDER.fullmatch(stem))
-        words += [table.parent.name] * (table.parent != folder and table.parent not in beside_media)
-        shard = _SHARD.fullmatch(table.name)
-        splits.setdefault(shard[1] if shard else next(filter(None, map(usual_split, words)), ""), []).append(table)
-    has_others = bool(splits.pop("", None))
-    if splits and (not has_others or not media or (split and {split, usual_split(split)} & splits.keys())):
+    if named and named == subfolders and (len(named) > 1 or split or not has_loose_files):
+        return {name: [file for file in files if file.is_relative_to(top / name)] for name in named}
+
+    splits = _splits_of_tables(folder, media, tables, is_strict=bool(media) and not split)
+    has_other_tables = bool(splits.pop("", None))
+    if splits and (not has_other_tables or not media or {split, usual_split(split or "")} & splits.keys()):
         return splits
-    return {"train": sorted([*media, *tables], key=Path.as_posix)}
+    if named and split:
+        raise InputError(
+            f"not all of {subfolders} in {top} are named as splits. Pass one itself, as in {top / named[0]}."
+        )
+    return {"train": files}
+
+
+def _splits_of_tables(folder: Path, media: list[Path], tables: list[Path], is_strict: bool) -> Splits:
+    """The tables by the split in their name or their folder's, or under "". If `is_strict`, that is the whole name."""
+    media_folders, media_stems = {file.parent for file in media}, {file.with_suffix("") for file in media}
+    splits: Splits = {}
+    for table in tables:
+        stem, split = table.name.partition(".")[0], None
+        if shard := _SHARD.fullmatch(table.name):
+            split = shard[1]
+        elif table.with_suffix("") not in media_stems and (not is_strict or _SPLIT_FOLDER.fullmatch(stem)):
+            split = usual_split(stem)
+        if table.parent != folder and table.parent not in media_folders:
+            split = split or usual_split(table.parent.name)
+        splits.setdefault(split or "", []).append(table)
+    return splits
 
 
 def usual_split(name: str) -> str | None:
@@ -74,33 +89,29 @@ def usual_split(name: str) -> str | None:
 def read_card(folder: Path, subset: str | None) -> tuple[Splits, Features]:
     """The splits and the features that the folder's README.md declares, as on the hub."""
     try:
-        card = (metadata_load(folder / "README.md") if (folder / "README.md").is_file() else None) or {}
-        subsets = {config["config_name"]: config for config in card.get("configs", ())}
-        defaults = [name for name, config in subsets.items() if config.get("default") or name == "default"]
-        subset = subset or next(iter(defaults or subsets if defaults or len(subsets) == 1 else ()), "default")
-        if subset not in (subsets or ["default"]):
-            raise InputError(f"name one of the subsets {list(subsets)}, as in {folder}:SUBSET:SPLIT")
-        if not subsets and "dataset_info" not in card:
+        card = metadata_load(folder / "README.md") if (folder / "README.md").is_file() else None
+        if not subset and not (card and card.keys() & {"configs", "dataset_info"}):
             return {}, {}
         from datasets.data_files import sanitize_patterns
         from datasets.info import DatasetInfosDict
 
-        config, infos = subsets.get(subset, {}), DatasetInfosDict.from_dataset_card_data(card)
-        root, declared = (
-            folder / config.get("data_dir", ""),
-            config.get("data_files", "**" if "data_dir" in config else None),
-        )
+        configs = {config["config_name"]: config for config in (card or {}).get("configs", ())} or {"default": {}}
+        defaults = (name for name, config in configs.items() if config.get("default") or len(configs) == 1)
+        subset = subset or next(defaults, "default")
+        if subset not in configs:
+            raise InputError(f"name one of its subsets {list(configs)}, as in {folder}:SUBSET:SPLIT")
+        info = DatasetInfosDict.from_dataset_card_data(card or {}).get(subset)
+        root = folder / configs[subset].get("data_dir", "")
+        declared = configs[subset].get("data_files", {} if root == folder else "**")
         splits = {
             split: [
-                root / name
-                for pattern in patterns
-                for name in sorted(glob.glob(pattern, root_dir=root, recursive=True))
+                root / name for pattern in patterns for name in sorted(glob(pattern, root_dir=root, recursive=True))
             ]
-            for split, patterns in (sanitize_patterns(declared) if declared else {}).items()
+            for split, patterns in sanitize_patterns(declared).items()
         }
     except (ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError) as error:
-        raise InputError(f"{folder / 'README.md'} cannot be used as the dataset's card: {error}.") from error
-    return splits, getattr(infos.get(subset), "features", None) or {}
+        raise InputError(f"{folder / 'README.md'} does not say which files to read: {error}.") from error
+    return splits, getattr(info, "features", None) or {}
 
 
 def _walk(folder: Path, parents: set[Path]) -> Iterator[Path]:

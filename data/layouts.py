@@ -66,7 +66,7 @@ class RowReader:
         roles = {role: names for role, names in self.columns.roles.items() if role != "ignore"}
         row, cells = fields_of(record, "an example", set(leaves(roles))), Cells(dict)
         if name := next((name for name in row if isinstance(row[name], BadCell)), None):
-            raise InputError(f"its `{name}` is {row[name]}. Write the value itself there, as text.")
+            raise InputError(f"its `{name}` is {row[name]}. Put a plain text there.")
         cells.update({role: {name: row[name] for name in roles[role] if is_filled(row.get(name))} for role in roles})
         return cells
 

@@ -15,8 +15,10 @@ def format_number(value: float, code: str) -> str:
         return f"{number:f}"
     sections: list[list[str]] = [[]]  # For positive numbers, negative numbers, zero and text.
     for token in _TOKEN.findall(code.replace(")_(", ");_(")):  # openpyxl's accounting format lacks its semicolons.
-        sections += [[]] if token == ";" else []
-        sections[-1] += [] if token == ";" else [token]
+        if token == ";":
+            sections.append([])
+        else:
+            sections[-1].append(token)
     index = 1 if number < 0 else 2 if number == 0 else 0
     index = index if index < len(sections) and "@" not in sections[index] else 0
     tokens = sections[index]

@@ -37,7 +37,7 @@ class _Record(NamedTuple):
     error: str | None = None
 
 
-def open_text(stored: io.BufferedReader, encoding: str | None, **options: Any) -> io.TextIOWrapper:
+def open_text(stored: "io.BufferedReader[Any]", encoding: str | None, **options: Any) -> io.TextIOWrapper:
     """The text of a file that may be gzipped. A file in UTF-16, or with a byte-order mark, states its own encoding."""
     file: Any = gzip.GzipFile(fileobj=stored) if stored.peek(2).startswith(b"\x1f\x8b") else stored
     stated = json.detect_encoding(file.peek(4))

@@ -3,12 +3,15 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from os import PathLike
 from typing import Literal
 
 from ..configs.base import TOKEN_TYPES
 from ..processors.core.messages import LISTED_KEYS, PART_TYPES
-from ..processors.media.document import Pages
+from ..processors.core.task import Task
+from ..processors.media.document import Pages, parse_pages
 from ..utils.errors import InputError
+from .answers import ANSWER_FORMATS
 from .values import as_list, keyword, leaves
 
 ColumnNames = str | list[str] | Mapping[str, str | Sequence[str]]
@@ -22,6 +25,7 @@ MEDIA_ROLES = ("file", *PART_TYPES)  # Each row of a `file` column may name any 
 CLASS_NAME = r"(labels?|class(es)?|category|categories)(_names?)?"
 _ROLES = ("prompt", "response", *PAIR_ROLES, "messages", "system", "choices", *MEDIA_ROLES, "ignore")
 _SYNONYMS = {"question": "prompt", "answer": "response", "completion": "response", "options": "choices", **LISTED_KEYS}
+_LONGEST_NAME = 200
 _PATH = r"(_?(path|file|file_?name|file_?path|url|name)s?)?(_?\d+)?"
 # For each role, the keys of the known layouts, and then other usual names. Underscores stand for spaces and hyphens.
 NAMES = {
@@ -41,7 +45,7 @@ NAMES = {
     "audio": (r"audios?", rf"(audio|sound|wav|recording)s?{_PATH}"),
     "document": (r"documents?",),
     "file": (r"(\w+_)?file_?names?|(file|path|file_?path|url|media|pdf|(pdf|document)_?(path|file|url))s?",),
-    **{key: (key,) for key in ("tools", "chat_template_kwargs", "_references")},
+    **{key: (key,) for key in ("tools", "chat_template_kwargs")},
     **{role: (rf"{role}(_?(response|reply|answer|completion|output|messages))?",) for role in PAIR_ROLES},
     **{f"rejected_{modality}": (rf"rejected_{modality}s?",) for modality in TOKEN_TYPES},
 }
@@ -49,26 +53,50 @@ NAMES = {
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How the caller asks for a dataset to be read. The fields that begin with `task_` are only defaults."""
+    """How the caller asks for a dataset to be read. The `task` gives defaults for `columns` and `prompt`."""
 
     purpose: Purpose = "train"
     columns: Roles = field(default_factory=dict)
     prompt: str | None = None
-    task_columns: Roles = field(default_factory=dict)
-    task_prompt: str | None = None
+    task: Task = field(default_factory=Task)
+    media_root: str | PathLike[str] | None = None
     encoding: str | None = None
     sheet: str | None = None
+    answer_format: str | None = None
     pages: Pages = None
+
+    def __post_init__(self) -> None:
+        if self.prompt is not None and not self.prompt.strip():
+            raise InputError("`--prompt` is empty. Give a question, or leave it out.")
+        if self.purpose == "dpo" and "response" in self.columns:
+            self.columns.setdefault("chosen", self.columns.pop("response"))
+        if self.purpose != "dpo" and (role := next(filter(self.columns.get, PAIR_ROLES), None)):
+            raise InputError(f"`columns` names the {role} reply, which only `--method dpo` reads. Leave it out.")
+        if self.answer_format not in (None, *ANSWER_FORMATS):
+            raise InputError(f"`--answer-format` is {self.answer_format!r}. Use one of: {', '.join(ANSWER_FORMATS)}.")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise InputError(f"`--encoding` is {self.encoding!r}. Use a name such as cp1252 or shift_jis.") from None
+        if self.pages is not None:
+            parse_pages(self.pages)
+
+    @property
+    def task_prompt(self) -> str | None:
+        """The question for a table that has none."""
+        return self.task.prompt or self.task.prompt_prefix
 
     def is_known(self, name: str) -> bool:
         """Whether a column called `name` could get a role, which shows where a table's header is."""
-        is_named = keyword(name) in ("text", *leaves([self.columns, self.task_columns]))
+        if len(name) > _LONGEST_NAME:
+            return False
+        is_named = keyword(name) in ("text", *leaves([self.columns, parse_columns(self.task.columns)]))
         return is_named or any(matching(pattern, [keyword(name)]) for pattern in leaves(NAMES))
 
     def roles_among(self, names: Collection[str]) -> Roles:
         """The roles that the caller names, or else the task, for those of their columns that exist."""
-        taken = set(leaves(self.columns))
-        roles = {role: [name for name in listed if name not in taken] for role, listed in self.task_columns.items()}
+        taken, defaults = set(leaves(self.columns)), parse_columns(self.task.columns)
+        roles = {role: [name for name in listed if name not in taken] for role, listed in defaults.items()}
         roles |= self.columns | {"ignore": [*roles.get("ignore", ()), *self.columns.get("ignore", ())]}
         roles = {role: [name for name in listed if name in names] for role, listed in roles.items()}
         return {

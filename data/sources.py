@@ -11,7 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from ..utils.errors import InputError
-from .arrow import Features, download, hub_splits, open_parquet, saved_splits, stop_decoding, with_class_names
+from .arrow import (
+    Features,
+    download,
+    hub_splits,
+    is_class_label,
+    open_parquet,
+    saved_splits,
+    stop_decoding,
+    with_class_names,
+)
 from .delimited import read_delimited
 from .folders import TABLE, find_splits, list_files, read_card, usual_split
 from .grid import Grid
@@ -43,7 +52,8 @@ class Source:
         if self._is_arrow:
             self.records, self.is_table = self.records.with_format(None), True  # A view has features of its own.
             stop_decoding(self.records.info.features)
-            self.features = {**self.records.features, **self.features}
+            declared = {name: feature for name, feature in self.features.items() if is_class_label(feature)}
+            self.features = {**self.records.features, **declared}
 
     def record(self, index: int) -> Any:
         return with_class_names(self.records[index], self.features) if self.features else self.records[index]

@@ -1,7 +1,7 @@
 """Putting the files that a record lists where its conversation has tags, such as `<image>`, or empty parts."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 from ..configs.base import MEDIA_KEYS, TOKEN_TYPES
@@ -42,7 +42,7 @@ class FileList:
         )
 
 
-def place_media(turns: list[Message], lists: Mapping[str, FileList], root: Path, needs_tags: bool) -> list[Message]:
+def place_media(turns: list[Message], lists: dict[str, FileList], root: Path, needs_tags: bool) -> list[Message]:
     """`turns`, parsed and with the files of `lists` in place. Files without a tag go first, unless it `needs_tags`."""
     turns = [_with_inline_media(turn, root) for turn in turns]
     messages = parse_messages(turns)

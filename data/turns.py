@@ -15,9 +15,10 @@ _WEIGHT_KEY = re.compile(r"weight|loss(_\w+)?|train(able|ing|_on\w*|_detail)?|le
 
 def role_of(turn: object) -> str | None:
     """The role of `turn` in transformers' words, or None if it is not a message."""
-    fields = fields_of(turn, "a message") if isinstance(turn, Mapping) else {}
-    role = fields.get("role", fields.get("from"))
-    return None if role is None else _ROLES.get(keyword(role), str(role))
+    fields = {keyword(key): value for key, value in turn.items()} if isinstance(turn, Mapping) else {}
+    role = fields.get("role") or fields.get("from")
+    is_message = role and fields.keys() & {"content", "value", "tool_calls"}
+    return _ROLES.get(keyword(role), str(role)) if is_message else None
 
 
 def turns_of(cell: object, column: str) -> list[object]:

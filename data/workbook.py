@@ -3,11 +3,11 @@
 import warnings
 import zipfile
 import zlib
+from collections.abc import Iterator
 from datetime import date, datetime, time, timedelta
-from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from xml.etree.ElementTree import iterparse
+from xml.etree.ElementTree import fromstring, iterparse
 
 from ..processors.core.limits import enforce
 from ..utils.errors import InputError
@@ -18,7 +18,17 @@ from .values import BadCell, keyword
 if TYPE_CHECKING:
     from openpyxl import Workbook
 
-_DAMAGED = (OSError, EOFError, LookupError, SyntaxError, TypeError, ValueError, zipfile.BadZipFile, zlib.error)
+_DAMAGED = (
+    OSError,
+    EOFError,
+    ArithmeticError,
+    LookupError,
+    SyntaxError,
+    TypeError,
+    ValueError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 def read_workbook(path: Path, is_known: IsKnown, sheet: str | None) -> Grid:
@@ -32,8 +42,11 @@ def read_workbook(path: Path, is_known: IsKnown, sheet: str | None) -> Grid:
             worksheet = book[_choose_sheet(path, book, is_known, sheet)]
             rows = _rows(worksheet)
             start, header = find_header(rows, is_known)
+            for number, column, text in _unreported_cells(rows, worksheet, start):
+                if start < number <= len(rows):
+                    rows[number - 1] += [""] * (column - len(rows[number - 1]))
+                    rows[number - 1][column - 1] = rows[number - 1][column - 1] or text
             header += [""] * (max(map(len, rows), default=0) - len(header))  # Notes may stand beside the table.
-            _fill_in(rows, worksheet, start)
     except InputError:
         raise
     except _DAMAGED as error:
@@ -68,28 +81,31 @@ def _rows(sheet: Any, last: int | None = None) -> list[Row]:
     return rows
 
 
-def _fill_in(rows: list[Row], sheet: Any, start: int) -> None:
-    """Add what openpyxl does not report as it streams: formulas that were never computed, and merged rows."""
+def _unreported_cells(rows: list[Row], sheet: Any, start: int) -> Iterator[tuple[int, int, str]]:
+    """The row, column and text of what openpyxl reports as empty: formulas without a result, merged rows, pictures."""
+    from openpyxl.drawing.spreadsheet_drawing import SpreadsheetDrawing
+    from openpyxl.packaging.relationship import get_dependents, get_rels_path
     from openpyxl.utils import coordinate_to_tuple
     from openpyxl.worksheet.cell_range import CellRange
 
-    def put(number: int, column: int, text: str) -> None:
-        rows[number - 1] += [""] * (column - len(rows[number - 1]))
-        rows[number - 1][column - 1] = text
-
-    with sheet._get_source() as xml:  # openpyxl has no public way to the sheet's XML.
+    archive, member = sheet.parent._archive, sheet._worksheet_path  # A streamed sheet has no public way to these.
+    with archive.open(member) as xml:
         for _, element in iterparse(xml):
             tag = element.tag.rpartition("}")[2]
             if tag == "c" and len(element) and element[0].tag.endswith("}f"):
                 if not element.findtext("{*}v") and element.get("t") != "str":
-                    put(*coordinate_to_tuple(element.get("r")), BadCell("a formula without a saved result"))
-            elif tag == "mergeCell" and start < (merged := CellRange(element.get("ref"))).min_row <= len(rows):
-                numbers = range(merged.min_row + 1, min(merged.max_row, len(rows)) + 1)
-                for number, text in product(numbers, rows[merged.min_row - 1][merged.min_col - 1 : merged.min_col]):
-                    if filled(rows[number - 1]):
-                        put(number, merged.min_col, text)
+                    yield *coordinate_to_tuple(element.attrib["r"]), BadCell("a formula without a saved result")
+            elif tag == "mergeCell" and start < (merged := CellRange(element.attrib["ref"])).min_row <= len(rows):
+                for text in rows[merged.min_row - 1][merged.min_col - 1 : merged.min_col]:
+                    numbers = range(merged.min_row + 1, min(merged.max_row, len(rows)) + 1)
+                    yield from ((number, merged.min_col, text) for number in numbers if filled(rows[number - 1]))
             elif tag == "row":
                 element.clear()
+    if (links := get_rels_path(member)) in archive.namelist():
+        for link in get_dependents(archive, links).find(SpreadsheetDrawing._rel_type):  # type: ignore[attr-defined]
+            for corner in fromstring(archive.read(link.target)).iterfind("*/{*}pic/../{*}from"):
+                number, column = (int(corner.findtext(f"{{*}}{name}", "")) + 1 for name in ("row", "col"))
+                yield number, column, BadCell("a picture inside the workbook, and not the path of a file")
 
 
 def _shown(value: object, number_format: str, data_type: str) -> str:

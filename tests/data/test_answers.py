@@ -1,6 +1,7 @@
 """Several right answers, class labels, and what the answers to multiple-choice questions are."""
 
 import json
+import pickle
 
 import datasets
 import pytest
@@ -121,11 +122,16 @@ def test_a_list_of_numbers_is_one_answer_in_training_and_in_scoring():
         assert references_of(Examples([{"question": "Where?", "answer": [1, 2]}], purpose=purpose)[0]) == ["[1, 2]"]
 
 
+def test_an_object_is_learned_as_json_even_with_a_key_that_messages_have():
+    assert replies([{"question": "Who wrote?", "answer": {"from": "Al"}}]) == ['{"from": "Al"}']
+
+
 def test_class_labels_in_lists():
     table = datasets.Dataset.from_dict({"question": ["What?"] * 2, "pets": [[1], [0, 2]]})
     examples = Examples(
         table.cast_column("pets", datasets.List(datasets.ClassLabel(names=ANIMALS))), None, "response=pets"
     )
+    examples = pickle.loads(pickle.dumps(examples))
     assert [texts(example)[1] for example in examples] == list(map(examples.class_of, (0, 1))) == ["dog", "cat, owl"]
     assert Examples([{"question": "What?", "answer": "dog"}]).class_of(0) is None
 

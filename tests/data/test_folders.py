@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import pickle
 from pathlib import Path
 
 import pytest
@@ -58,13 +59,19 @@ def test_what_is_passed_over_is_named():
 def test_subfolders_are_splits_and_classes():
     names = ["test/x/a.png", "train/cat-x/b.png", "train/cat/a.png", "val/x/a.png"]
     write_images(*(f"photos/{name}" for name in names))
-    examples = Examples("photos", prompt="What?", split="train")
+    examples = pickle.loads(pickle.dumps(Examples("photos", prompt="What?", split="train")))
     assert replies("photos:train", prompt="What?") == list(map(examples.class_of, (0, 1))) == ["cat-x", "cat"]
     # A stored run resumes only with this hash and this order.
     assert examples.file["sha256"] == hashlib.sha256("\n".join(names[1:3]).encode()).hexdigest()
     assert files_of("photos:validation") == files_of("photos:val") == names[3:]
     with pytest.raises(InputError, match=r"several splits\. Name one of test, train, val"):
         files_of("photos")
+
+
+def test_a_split_of_a_folder_whose_subfolders_are_not_all_splits_is_refused():
+    write_images("photos/train/a.png", "photos/test/b.png", "photos/extra/c.png")
+    with pytest.raises(InputError, match=r"are named as splits\. Pass one itself"):
+        files_of("photos:train")
 
 
 def test_a_file_beside_the_class_folders_has_no_class():

@@ -80,6 +80,11 @@ def test_a_table_gives_that_pair(table, options, tmp_path):
     assert read("pairs.csv", **options) == pair(tmp_path)
 
 
+def test_replies_that_are_options_become_letters():
+    example = read([{"question": "Which?", "choices": ["cat", "dog"], "chosen": "dog", "rejected": "A"}])
+    assert [example[side][1] for side in ("messages", "rejected_messages")] == [reply("B"), reply("A")]
+
+
 def test_the_rejected_side_may_have_media_of_its_own(tmp_path):
     record = {"messages": [QUESTION, GOOD], "rejected_images": ["b.png"]} | IMAGE
     assert read([record]) == pair(tmp_path, "A cat", "b.png")

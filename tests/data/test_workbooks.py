@@ -6,11 +6,12 @@ from pathlib import Path
 
 import openpyxl
 import pytest
+from openpyxl.drawing.image import Image
 
 from polyvlm import InputError, limits, read_dataset
 from polyvlm.data.dataset import Examples
 
-from .common import replies, texts
+from .common import replies, texts, write_images
 
 HEADER = ["question", "answer"]
 SHOWN = [
@@ -102,6 +103,13 @@ def test_a_title_margins_notes_and_merged_rows():
     ]
     examples = read_dataset(save(*rows, edit=lambda sheet: sheet.merge_cells("B4:B6")))
     assert list(map(texts, examples)) == [["Hi", "a"], ["Hi", "b"], ["So?", "c"]]
+
+
+def test_a_picture_in_the_column_of_images_is_not_dropped():
+    write_images("a.png")
+    path = save([*HEADER, "image"], ["Hi", "a"], edit=lambda sheet: sheet.add_image(Image("a.png"), "C2"))
+    with pytest.raises(InputError, match="row 2: its `image` is a picture inside the workbook"):
+        read_dataset(path)
 
 
 def test_the_sheet_is_the_only_table_or_is_named():
