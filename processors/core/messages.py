@@ -4,7 +4,6 @@ import dataclasses
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from types import UnionType
 from typing import Any, NotRequired, TypedDict
 
@@ -79,7 +78,7 @@ def is_batch(conversation: object) -> bool:
     return isinstance(getattr(first, "messages", first), list | tuple)
 
 
-def parse_messages(messages: object, root: Path = Path()) -> list[Message]:
+def parse_messages(messages: object) -> list[Message]:
     """Copies of `messages` whose content is a list of strings and `Media`."""
     messages = getattr(messages, "messages", messages)  # As in a pipeline's `Chat`.
     if not isinstance(messages, list | tuple) or not messages:

@@ -271,14 +271,16 @@ class MultimodalProcessor(ProcessorMixin):
         text = self.text_encoder(template.source)
         for index, sequence_options in enumerate(self.options_per_sequence(options, len(conversations))):
             with _located_in_batch(index, len(conversations)):
-                messages = self.task.complete(self.parse(conversations[index]))
+                messages = self.parse(conversations[index])
                 if tokenize:
+                    self._check_length(texts_of(messages), text_options)
+                    messages = self.task.complete(messages)
                     if sanitize_control_tokens is None and not kwargs.get("continue_final_message"):
                         refuse_lost_media(messages)
-                    self._check_length(texts_of(messages), text_options)
                     prompt = template.render_marked(messages, text, sanitize, with_replies)
                     results.append(self.encode_prompt(prompt, media_of(messages), sequence_options, text_options, text))
                 else:
+                    messages = self.task.complete(messages)
                     template.check_roles(messages)
                     results.append(self.show_prompt(messages, template))
         if not tokenize:
@@ -298,8 +300,9 @@ class MultimodalProcessor(ProcessorMixin):
         template, text_options, options = self.sort_arguments(**kwargs)
         if "audio" in self.markers:
             options = merge_options({"use_audio_in_video": True}, options)
-        messages, text = self.task.complete(self.parse(conversation)), self.text_encoder(template.source)
+        messages, text = self.parse(conversation), self.text_encoder(template.source)
         self._check_length(texts_of(messages), text_options)
+        messages = self.task.complete(messages)
         prompt = template.render_marked(messages, text, sanitize=True, with_replies=for_training)
         if match_inference:
             prompt = template.open_as_in_inference(prompt, messages, text)
