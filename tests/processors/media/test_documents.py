@@ -113,6 +113,28 @@ def test_a_tiffs_thumbnail_is_not_a_page():
     assert [page.size for page in load_document(file)] == [load_image(file).size] == [(40, 40)]
 
 
+def test_a_tiffs_pages_may_differ_in_size_mode_and_orientation():
+    stored = [
+        ("RGB", 40, 6, "tiff_lzw"),
+        ("1", 40, 1, "group4"),
+        ("P", 24, 8, "raw"),
+        ("RGB", 24, 3, "raw"),
+        ("L", 56, 6, "raw"),
+    ]
+    expected = []
+    with TiffImagePlugin.AppendingTiffWriter(file := io.BytesIO()) as writer:
+        for seed, (mode, width, orientation, compression) in enumerate(stored):
+            page, options = (
+                pil_image(width, 30, seed).convert(mode),
+                {"tiffinfo": {274: orientation}, "compression": compression},
+            )
+            page.save(writer, "TIFF", **options)
+            writer.newFrame()
+            expected.append(load_image(saved(page, "TIFF", **options)))
+    assert load_document(file) == expected
+    assert [page.size for page in expected] == [(30, 40), (40, 30), (30, 24), (24, 30), (30, 56)]
+
+
 def test_a_fax_has_square_pixels():
     assert load_document(scan("TIFF", 2, dpi=(200, 100)))[1].size == (24, 72)
 
