@@ -31,16 +31,20 @@ def stop_decoding(feature: object, kinds: tuple[str, ...] = ("Image", "Video", "
         feature.decode = False
 
 
-def is_class_label(feature: object) -> bool:
-    return is_class_label(feature.feature) if hasattr(feature, "feature") else hasattr(feature, "int2str")
+def has_class_labels(feature: object) -> bool:
+    if isinstance(feature, Mapping):
+        return any(map(has_class_labels, feature.values()))
+    return has_class_labels(feature.feature) if hasattr(feature, "feature") else hasattr(feature, "int2str")
 
 
-def with_class_names(value: object, feature: Any) -> Any:
+def with_class_names(value: Any, feature: Any) -> Any:
     """`value` with each class label's name in the place of its number. A withheld label, -1, becomes None."""
-    if isinstance(value, Mapping) and isinstance(feature, Mapping):
-        return {key: with_class_names(member, feature.get(key)) for key, member in value.items()}
-    if not is_class_label(feature) or not is_filled(value):
+    if not has_class_labels(feature) or not is_filled(value):
         return value
+    if isinstance(feature, Mapping):
+        return (
+            {key: with_class_names(value[key], feature.get(key)) for key in value} if isinstance(value, dict) else value
+        )
     if hasattr(feature, "feature"):
         listed = parse_list(value)
         return [with_class_names(member, feature.feature) for member in listed] if isinstance(listed, list) else value

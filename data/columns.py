@@ -185,14 +185,16 @@ def refuse_unused_media(rows: Sequence[Mapping[str, object]], unused: Collection
     for name in (name for name in unused if name[:1] != "_"):
         lost = [_lost_media(name, row, unused, root) for row in rows if is_filled(row.get(name))]
         if 2 * lost.count(None) < len(lost):
+            modality, source = next(filter(None, lost))
             raise InputError(
-                f"its `{name}` would be ignored, and holds the {next(filter(None, lost))}. To use it, pass "
-                f"`--columns file={name}`. Otherwise pass `--columns ignore={name}`, or rename it to `_{name}`."
+                f"its `{name}` would be ignored, and holds the {modality} {source}. Name each {modality} column that "
+                f"the model is to get, as in `--columns {modality}={name}`. To leave this one out, pass "
+                f"`--columns ignore={name}` or rename it to `_{name}`."
             )
 
 
-def _lost_media(name: str, row: Mapping[str, object], unused: Collection[str], root: Path) -> str | None:
-    """A description of media that the cell `name` holds and that no used cell of the row does."""
+def _lost_media(name: str, row: Mapping[str, object], unused: Collection[str], root: Path) -> tuple[str, str] | None:
+    """The modality and the name of media that the cell `name` holds and that no used cell of the row does."""
     for value in leaves(parse_list(row[name])):
         if not (modality := modality_of(value, root)):
             continue
@@ -207,7 +209,7 @@ def _lost_media(name: str, row: Mapping[str, object], unused: Collection[str], r
         else:
             is_lost = not any(value is source or (isinstance(source, bytes) and source == value) for source in used)
         if is_lost and not (name == "metadata" and has_media):
-            return f"{modality} {describe(value)}"
+            return modality, describe(value)
     return None
 
 

@@ -12,13 +12,13 @@ from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, NotRequired, TypedDict, overload
 
 from ..processors.core.task import Task
 from ..processors.media.document import Pages
 from ..utils.errors import InputError, located, printable
 from .answers import READINGS, Options, find_answer_format
-from .arrow import is_class_label, stop_decoding
+from .arrow import has_class_labels, stop_decoding
 from .columns import Columns
 from .layouts import Example, RowReader, all_messages
 from .pairs import read_pair
@@ -31,6 +31,14 @@ _MOST_FILES_SHOWN = 10
 OneSource = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 DataSource = OneSource | Sequence[OneSource]
 logger = logging.getLogger(__name__)
+
+
+class DataFile(TypedDict):
+    """Where the data is, and a hash of its content, as a run records them."""
+
+    path: str
+    sha256: str
+    more_paths: NotRequired[list[str]]
 
 
 def read_dataset(
@@ -237,7 +245,7 @@ def _reader(source: Source, options: ReadOptions) -> RowReader:
         raise InputError(f"the media root {root} is not a folder. Name the one that media paths start from.")
     if not len(source.records):
         raise InputError(f"{source.name} is empty: it has no examples. Check that it was written completely.")
-    classes = [keyword(name) for name, feature in source.features.items() if is_class_label(feature)]
+    classes = [keyword(name) for name, feature in source.features.items() if has_class_labels(feature)]
     with located(source.name):
         return RowReader(Columns(source.scan(), options, root, source.is_table), options, root, classes)
 
@@ -283,14 +291,13 @@ def _is_source(entry: object) -> bool:
     return isinstance(entry, str | os.PathLike) or hasattr(entry, "with_format") or hasattr(entry, "iloc")
 
 
-def _identity(named: Sequence[Any], sources: Sequence[Source]) -> dict[str, Any] | None:
-    """Where the data is and a hash of its content, as a run records them."""
+def _identity(named: Sequence[Any], sources: Sequence[Source]) -> DataFile | None:
     hashes = [source.sha256 or "" for source in sources]
     if not all(hashes):
         return None
     first, *more = map(absolute_name, named)
     sha256 = hashes[0] if len(hashes) == 1 else hashlib.sha256(" ".join(hashes).encode()).hexdigest()
-    return {"path": first, "sha256": sha256} | ({"more_paths": more} if more else {})
+    return DataFile(path=first, sha256=sha256, more_paths=more) if more else DataFile(path=first, sha256=sha256)
 
 
 def list_errors(errors: Sequence[str]) -> str:

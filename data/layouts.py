@@ -68,6 +68,8 @@ class RowReader:
         if name := next((name for name in row if isinstance(row[name], BadCell)), None):
             raise InputError(f"its `{name}` is {row[name]}. Put a plain text there.")
         cells.update({role: {name: row[name] for name in roles[role] if is_filled(row.get(name))} for role in roles})
+        if not cells["prompt"]:  # An empty question may be meant. A missing one is an error.
+            cells["empty prompt"] = {name: "" for name in roles.get("prompt", ()) if name in row}
         return cells
 
     def answers(self, cells: Cells) -> list[str]:
@@ -139,6 +141,8 @@ class RowReader:
             raise InputError("its question is not a text. Give one text, or else a list of messages without options.")
         if not texts and not any(cells[role] for role in MEDIA_ROLES):
             raise InputError("it has no conversation, no question and no media. Fill it in, or leave the example out.")
+        if not (texts or cells["empty prompt"] or self.options.prompt or self.options.task_prompt):
+            raise InputError("it has no conversation and no question. Give it one, or leave the example out.")
         prompt = self.options.prompt or (self.options.task_prompt if "prompt" not in self.columns.roles else None)
         question = "\n".join([prompt, *texts] if prompt and (not texts or TAG.search(prompt)) else texts)
         return [{"role": "user", "content": with_options(question, options) if options else question}]

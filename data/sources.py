@@ -15,7 +15,7 @@ from .arrow import (
     Features,
     download,
     hub_splits,
-    is_class_label,
+    has_class_labels,
     open_parquet,
     saved_splits,
     stop_decoding,
@@ -52,11 +52,11 @@ class Source:
         if self._is_arrow:
             self.records, self.is_table = self.records.with_format(None), True  # A view has features of its own.
             stop_decoding(self.records.info.features)
-            declared = {name: feature for name, feature in self.features.items() if is_class_label(feature)}
+            declared = {name: feature for name, feature in self.features.items() if has_class_labels(feature)}
             self.features = {**self.records.features, **declared}
 
     def record(self, index: int) -> Any:
-        return with_class_names(self.records[index], self.features) if self.features else self.records[index]
+        return with_class_names(self.records[index], self.features)
 
     def scan(self, columns: list[str] | None = None) -> Iterator[object]:
         """The readable records: all of them, with at least `columns`, or else enough to show every column."""

@@ -136,6 +136,12 @@ def test_class_labels_in_lists():
     assert Examples([{"question": "What?", "answer": "dog"}]).class_of(0) is None
 
 
+def test_class_labels_inside_objects():
+    kinds = datasets.List({"kind": datasets.ClassLabel(names=ANIMALS), "x": datasets.Value("int64")})
+    table = datasets.Dataset.from_dict({"question": ["What?"], "answer": [[{"kind": 1, "x": 1}]]})
+    assert replies(table.cast_column("answer", kinds)) == ['[{"kind": "dog", "x": 1}]']
+
+
 @pytest.mark.parametrize("name", ["train.csv", "metadata.csv"])
 def test_class_labels_that_a_card_declares(name):
     label = {"name": "label", "dtype": {"class_label": {"names": {"0": "cat", "1": "dog"}}}}

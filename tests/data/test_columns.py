@@ -68,6 +68,12 @@ def test_a_late_key_of_a_json_file_counts():
         read_dataset([*rows, rows[0] | {"scan": "a.png"}])
 
 
+def test_a_question_may_be_empty_but_not_missing():
+    rows = [{"image": "a.png", "question": question, "answer": "x"} for question in ("", None)]
+    with pytest.raises(InputError, match=r"^example 1: it has no conversation and no question"):
+        read_dataset(rows)
+
+
 def test_describe_shows_the_roles_and_what_is_left_out():
     table = write("ID,Photo,Question,A,B,Answer,Article,_split\n1,a.png,Which?,cat,dog,0,Text,x\n")
     assert Examples(table).describe().splitlines() == [
