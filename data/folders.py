@@ -36,7 +36,7 @@ def list_files(folder: Path) -> tuple[list[Path], list[Path]]:
         is_output = path.is_dir() or (path.name == "loss.png" and path.with_name("training.yaml").exists())
         if path.suffix == ".jsonl" and path.is_file():
             with path.open("rb") as file:
-                is_output = bool(_PREDICTIONS.match(file.read(32)))
+                is_output = not file.peek(1) or bool(_PREDICTIONS.match(file.read(32)))
         (outputs if is_output or path.name in _NOT_DATA else files).append(path)
     return sorted(files, key=Path.as_posix), outputs
 
@@ -55,7 +55,7 @@ def find_splits(folder: Path, media: list[Path], tables: list[Path], split: str 
 
     splits = _splits_of_tables(folder, media, tables, is_strict=bool(media) and not split)
     has_other_tables = bool(splits.pop("", None))
-    if splits and (not has_other_tables or not media or {split, usual_split(split or "")} & splits.keys()):
+    if splits and (not has_other_tables or not media or split in {*splits, *filter(None, map(usual_split, splits))}):
         return splits
     if named and split:
         raise InputError(
@@ -73,7 +73,7 @@ def _splits_of_tables(folder: Path, media: list[Path], tables: list[Path], is_st
         if shard := _SHARD.fullmatch(table.name):
             split = shard[1]
         elif table.with_suffix("") not in media_stems and (not is_strict or _SPLIT_FOLDER.fullmatch(stem)):
-            split = usual_split(stem)
+            split = stem if _SPLIT_FOLDER.fullmatch(stem) else usual_split(stem)
         if table.parent != folder and table.parent not in media_folders:
             split = split or usual_split(table.parent.name)
         splits.setdefault(split or "", []).append(table)

@@ -89,7 +89,7 @@ def open_sources(data: Any, split: str | None, options: ReadOptions) -> list[Sou
             return _open_folder(path, subset, split, options)
         if is_hub_id(name):
             splits, features = hub_splits(name, subset)
-            folder, files = download(name, splits[_choose_split(name, splits, split)[0]])
+            folder, files = download(name, splits[_choose_split(name, splits, split)])
             return _open_files(name, folder, _with_modalities(files), features, options)
         if split and (kind := TABLE.fullmatch(name)) and kind["workbook"]:
             options, split = replace(options, sheet=split), None
@@ -120,13 +120,12 @@ def absolute_name(data: str | os.PathLike[str]) -> str:
     return ":".join(filter(None, (name if is_hub_id(name) else str(Path(name).expanduser().resolve()), subset, split)))
 
 
-def _choose_split(name: str, splits: Collection[str], split: str | None) -> list[str]:
-    """The names among `splits` that `split` stands for, such as "val2017" for "validation"."""
-    if split in splits or (split is None and len(splits) == 1):
-        return [split or next(iter(splits))]
-    is_usual = split in ("train", "validation", "val", "test")
-    if found := [other for other in splits if is_usual and usual_split(other) == usual_split(split or "")]:
-        return found
+def _choose_split(name: str, splits: Collection[str], split: str | None) -> str:
+    """The name among `splits` that `split` stands for, such as "val2017" for "validation"."""
+    found = [other for other in splits if split in (None, other)]
+    found = found or [other for other in splits if split == usual_split(other)]
+    if len(found) == 1:
+        return found[0]
     problem = "has several splits" if split is None else f"has no split {split!r}"
     raise InputError(f"{name} {problem}. Name one of {', '.join(splits)}, as in {name}:{next(iter(splits))}.")
 
@@ -150,7 +149,8 @@ def _open_table(path: Path, options: ReadOptions) -> Source:
 def _open_folder(path: Path, subset: str | None, split: str | None, options: ReadOptions) -> list[Source]:
     name, folder = str(path), path.resolve()
     if saved := saved_splits(folder):
-        return [Source(saved[key], name, folder, saved[key]._fingerprint) for key in _choose_split(name, saved, split)]
+        table = saved[_choose_split(name, saved, split)]
+        return [Source(table, name, folder, table._fingerprint)]
     with reading(path):
         splits, features = read_card(folder, subset)
         if not (split or splits) and (metadata := sorted(filter(_is_metadata, folder.iterdir()))):
@@ -159,12 +159,7 @@ def _open_folder(path: Path, subset: str | None, split: str | None, options: Rea
     modalities = _with_modalities(files)
     media, tables = list(filter(modalities.get, files)), [file for file in files if TABLE.fullmatch(file.name)]
     splits = splits or find_splits(folder, media, tables, split)
-    chosen = {
-        file: modalities[file]
-        for key in _choose_split(name, splits, split)
-        for file in splits[key]
-        if file in modalities
-    }
+    chosen = {file: modalities[file] for file in splits[_choose_split(name, splits, split)] if file in modalities}
     sources = _open_files(name, folder, chosen, features, options)
     # The files of other splits are not passed over, and neither is the media that a table may name.
     read = {source.path for source in sources} | set(filter(chosen.get, chosen) if not sources[0].path else media)

@@ -68,6 +68,12 @@ def test_subfolders_are_splits_and_classes():
         files_of("photos")
 
 
+def test_two_splits_are_never_joined_under_a_usual_name():
+    write_images("photos/test/a.png", "photos/val/b.png", "photos/dev/c.png")
+    with pytest.raises(InputError, match="no split 'validation'"):
+        files_of("photos:validation")
+
+
 def test_a_split_of_a_folder_whose_subfolders_are_not_all_splits_is_refused():
     write_images("photos/train/a.png", "photos/test/b.png", "photos/extra/c.png")
     with pytest.raises(InputError, match=r"are named as splits\. Pass one itself"):
@@ -101,6 +107,12 @@ def test_tables_that_are_named_as_splits(pattern, media):
         write(TABLE.format(split), "repo/" + pattern.format(split))
     assert (replies("repo:train"), replies("repo", split="test")) == (["train"], ["test"])
     assert "Passed over" not in Examples("repo:test").describe()
+
+
+def test_a_table_answers_to_its_own_name_and_to_the_usual_one():
+    write(TABLE.format("a"), "repo/train.csv")
+    write(TABLE.format("b"), "repo/val.csv")
+    assert replies("repo:val") == replies("repo:validation") == ["b"]
 
 
 def test_the_subsets_and_splits_of_a_card():
