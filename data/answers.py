@@ -53,7 +53,7 @@ def read_options(columns: list[str], cells: Mapping[str, object]) -> Options:
     texts = [as_text(option) or "" for option in listed] if isinstance(listed, list | tuple) else [None]
     if len(texts) > len(ascii_uppercase) or not all(isinstance(text, str) for text in texts):
         name = columns[0]
-        raise InputError(f"its `{name}` is no list of up to 26 texts. Give one, or pass `--columns ignore={name}`.")
+        raise InputError(f"its `{name}` is not a list of up to 26 texts. Give one, or pass `--columns ignore={name}`.")
     return {letter: str(text).strip() for letter, text in zip(ascii_uppercase, texts, strict=False) if text}
 
 

@@ -86,7 +86,7 @@ def hub_splits(name: str, subset: str | None) -> tuple[dict[str, list[str]], Fea
         return {str(split): files for split, files in builder.config.data_files.items()}, builder.info.features or {}
     except (OSError, ValueError, AttributeError) as error:
         raise InputError(
-            f"{name} is no file or folder, and could not be read from the hub: {hide_credentials(str(error))}"
+            f"{name} is neither a file nor a folder, and could not be read from the hub: {hide_credentials(str(error))}"
         ) from error
 
 

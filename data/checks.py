@@ -33,24 +33,26 @@ class Selection:
 
 
 class Finding(NamedTuple):
-    position: int  # In the dataset.
+    """What the check found out about one example."""
+
+    position: int  # The example's index in the dataset.
     error: str | None = None
-    tokens: int = 0  # Before `max_length` cuts.
+    tokens: int = 0  # Its length before `max_length` truncates it.
     modalities: frozenset[str] = frozenset()
     no_break_space: bool = False
-    checksum: int = 0  # Of the media files that it names.
-    size: tuple[int, int, int] = (0, 0, 0)  # As it is used: its tokens, its labels, and the numbers in its media.
+    checksum: int = 0  # Of the content of its media files.
+    size: tuple[int, int, int] = (0, 0, 0)  # After truncation: its tokens, its labels and the values of its media.
 
 
 def check_examples(selection: Selection, encode: Encode, max_length: int | None, workers: int) -> Iterator[Finding]:
-    """A finding for each example, in order. Its media is decoded and dropped again."""
-    trials = _Trials(selection, encode, max_length)
-    for findings in DataLoader(trials, batch_size=16, num_workers=workers, collate_fn=list):
+    """Encode each example and yield what was found, in order. No decoded media is kept."""
+    checks = _Checks(selection, encode, max_length)
+    for findings in DataLoader(checks, batch_size=16, num_workers=workers, collate_fn=list):
         yield from findings
 
 
 @dataclass(frozen=True)
-class _Trials(Dataset[Finding]):
+class _Checks(Dataset[Finding]):
     selection: Selection
     encode: Encode
     max_length: int | None

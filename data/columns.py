@@ -37,7 +37,8 @@ class Columns:
         self._find_reply(options)
         self._find_media(root, is_table)
         if self._sample:
-            self._check(options, is_table)
+            self._require_roles(options, is_table)
+            self._refuse_misreadings()
             ignored = {*self.roles.get("ignore", ()), *(key for key in MEDIA_KEYS if MEDIA_KEYS[key] in self.named)}
             rows = [{name: cell for name, cell in row.items() if name not in ignored} for row in self._sample]
             refuse_unused_media(rows, self.free, root)
@@ -82,10 +83,8 @@ class Columns:
         # Conversations in JSON have their media under their layout's keys. Any other name for it is a description.
         has_usual_names = is_table or "messages" not in self.roles
         for modality in TOKEN_TYPES:
-            names = (
-                name for pattern in NAMES[modality][: 1 + has_usual_names] for name in matching(pattern, self.free)
-            )
-            self._assign(modality, list(dict.fromkeys(names)))
+            keys, usual = (matching(pattern, self.free) for pattern in NAMES[modality])
+            self._assign(modality, list(dict.fromkeys(keys + usual)) if has_usual_names else keys)
 
         def holds_files(name: str) -> bool:
             """A column such as `url`, `path` or `document` often holds something else."""
@@ -104,14 +103,12 @@ class Columns:
         return next(filter(None, (matching(pattern, names) for pattern in NAMES[role][: 2 if rows else 1])), [])
 
     def _assign(self, role: str, names: list[str]) -> None:
-        """Columns share a role if no row fills two of them, as in a file of several layouts."""
+        """Give `role` to the first of `names`, and to others that are filled in other rows, as layouts may be mixed."""
         for name in () if role in self.roles else names:
             earlier = self.roles.setdefault(role, [])
             overlaps = [(row[name], row[other]) for other in earlier for row in self._sample if {name, other} <= {*row}]
             is_addition = name[-1].isdigit() or (name == "input" and "instruction" in earlier)  # Alpaca's layout.
-            repeats = all(
-                is_within(*cells) if role == "prompt" else str(cells[0]) == str(cells[1]) for cells in overlaps
-            )
+            repeats = all(is_within(new, old) if role == "prompt" else str(new) == str(old) for new, old in overlaps)
             if is_addition or not overlaps:
                 earlier.append(name)
             elif role not in TOKEN_TYPES and not repeats:
@@ -123,9 +120,7 @@ class Columns:
     def _lettered(self) -> list[str]:
         """The columns `a`, `b` and so on, or `option_a` or `choice_1` and so on."""
         by_label = {name[-1]: name for name in matching(r"(option|choice)_?[a-j1-9]|[a-j]", self.free)}
-        labels = max(
-            (list(takewhile(by_label.__contains__, labels)) for labels in ("abcdefghij", "123456789")), key=len
-        )
+        labels = list(takewhile(by_label.get, "abcdefghij" if "a" in by_label else "123456789"))
         return [by_label[label] for label in labels] if len(labels) > 1 else []
 
     def _are_options(self, lettered: list[str]) -> bool:
@@ -143,7 +138,7 @@ class Columns:
             return not is_class and None not in map(as_flag, labels)
         return is_conversation and set(map(keyword, labels)) <= {"true", "false"}
 
-    def _check(self, options: ReadOptions, is_table: bool) -> None:
+    def _require_roles(self, options: ReadOptions, is_table: bool) -> None:
         roles, columns = self.roles, list(self.names.values())
         is_conversation, is_pairs = "messages" in roles, options.purpose == "dpo"
         optional = ("ignore", "response") if options.purpose == "predict" else ("ignore",)
@@ -167,12 +162,16 @@ class Columns:
         if options.purpose in ("train", "eval") and not (is_conversation or "response" in roles):
             hint = " To learn from `chosen` and `rejected`, pass `--method dpo`." * ("rejected" in self.names)
             raise InputError(f"{unknown} the reply. Pass `--columns response=NAME`.{hint}")
+
+    def _refuse_misreadings(self) -> None:
+        """Refuse unused columns without which the replies would mean something else."""
+        roles = self.roles
         answers = {keyword(cell) for name in roles.get("response", ()) for cell in self._cells(name)}
         if answers and "choices" not in roles and answers <= set(lettered := self._lettered()):
             choices = ",".join(f"choices={name}" for name in lettered)
             raise InputError(f"its columns {lettered} may be options. Pass `--columns {choices}`, or `ignore` them.")
         texts = leaves([self._cells(name) for name in leaves([roles.get("prompt"), roles.get("response")])])
-        has_tags = is_conversation or any(re.search("<bbox>|<ref-object>", str(text)) for text in texts)
+        has_tags = "messages" in roles or any(re.search("<bbox>|<ref-object>", str(text)) for text in texts)
         if "objects" in self.free and self._cells("objects") and has_tags:
             raise InputError(
                 "its `objects` are ms-swift's boxes for the tags <ref-object> and <bbox>, which are not filled in. "

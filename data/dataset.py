@@ -10,9 +10,9 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict, overload
+from typing import Any, NotRequired, TypedDict, TypeGuard, overload
 
 from ..processors.core.task import Task
 from ..processors.media.document import Pages
@@ -88,7 +88,7 @@ class Examples(Sequence[Example]):
 
     def __init__(
         self,
-        data: Any,
+        data: DataSource,
         media_root: str | os.PathLike[str] | None = None,
         columns: ColumnNames | None = None,
         prompt: str | None = None,
@@ -104,7 +104,7 @@ class Examples(Sequence[Example]):
         options = ReadOptions(
             purpose, parse_columns(columns), prompt, task or Task(), media_root, encoding, sheet, answer_format, pages
         )
-        named = data if _is_several(data) else [data]
+        named: Sequence[object] = data if _is_several(data) else [data]
         self._datasets = [open_sources(entry, split, options) for entry in named]
         self._sources = [source for sources in self._datasets for source in sources]
         self._readers = [reader for sources in self._datasets for reader in _readers(sources, options)]
@@ -133,7 +133,7 @@ class Examples(Sequence[Example]):
 
     @property
     def column_arguments(self) -> list[str] | None:
-        """The `--columns` that are in force, be they the caller's or the task's, without those of DPO's pairs."""
+        """The `--columns` that are in force, from the caller or the task, except for `chosen` and `rejected`."""
         named = [pair for reader in self._readers for pair in reader.columns.named.items() if pair[0] not in PAIR_ROLES]
         return list(dict.fromkeys(f"{role}={name}" for role, names in named for name in names)) or None
 
@@ -226,16 +226,13 @@ def each_example(data: Any, task: Task | None = None) -> Iterator[tuple[str, Exa
 
 def _readers(sources: list[Source], options: ReadOptions) -> list[RowReader]:
     """A reader for each table of one dataset. What the answers are is decided for all of them together."""
-    readers = list(map(partial(_reader, options=options), sources))
-    if not (
-        with_choices := [pair for pair in zip(sources, readers, strict=True) if "choices" in pair[1].columns.roles]
-    ):
-        return readers
+    readers = [_reader(source, options) for source in sources]
     answer_format = options.answer_format or ("mixed" if options.purpose == "dpo" else None)
     with located(sources[0].name):
-        answer_format = answer_format or find_answer_format(row for pair in with_choices for row in _choices(*pair))
-    for _, reader in with_choices:
-        reader.answer_format = answer_format if options.purpose != "predict" else None
+        answer_format = answer_format or find_answer_format(chain(*map(_choices, sources, readers)))
+    for reader in readers:
+        if "choices" in reader.columns.roles and options.purpose != "predict":
+            reader.answer_format = answer_format
     return readers
 
 
@@ -253,7 +250,7 @@ def _reader(source: Source, options: ReadOptions) -> RowReader:
 def _choices(source: Source, reader: RowReader) -> Iterator[tuple[str, Options]]:
     """The answer and the options of each row that has both."""
     roles, names = reader.columns.roles, reader.columns.names
-    if "response" in roles:
+    if "choices" in roles and "response" in roles:
         for record in source.scan([names[name] for name in (*roles["choices"], *roles["response"])]):
             with suppress(InputError):  # It is reported as a bad example.
                 yield from filter(None, [reader.choice(reader.cells(record))])
@@ -267,8 +264,8 @@ def _checked(examples: Examples, is_learned: bool = True) -> Examples:
         elif has_no_break_space(example):
             with_odd_spaces.append(index)
     if errors:
-        count = f"{len(errors):,} of {len(examples):,} examples are bad:\n"
-        raise InputError(count * (len(errors) > 1) + list_errors(errors))
+        count = f"{len(errors):,} of {len(examples):,} examples are bad:\n" if len(errors) > 1 else ""
+        raise InputError(count + list_errors(errors))
     if with_odd_spaces and is_learned:
         warnings.warn(no_break_note(examples, with_odd_spaces), stacklevel=3)
     examples.log_omissions()
@@ -283,11 +280,11 @@ def _attempt(place: str, read: Callable[[], Example]) -> tuple[str, Example | In
         return place, error
 
 
-def _is_several(data: object) -> bool:
+def _is_several(data: object) -> TypeGuard[Sequence[OneSource]]:
     return isinstance(data, list | tuple) and bool(data) and all(map(_is_source, data))
 
 
-def _is_source(entry: object) -> bool:
+def _is_source(entry: object) -> TypeGuard[OneSource]:
     return isinstance(entry, str | os.PathLike) or hasattr(entry, "with_format") or hasattr(entry, "iloc")
 
 
@@ -311,7 +308,7 @@ def has_no_break_space(example: Example) -> bool:
 
 
 def no_break_note(examples: Examples, indices: Sequence[int]) -> str:
-    """They look like spaces and are other tokens, but may be meant, so they are neither replaced nor refused."""
+    """A no-break space looks like a space but is another token. It may be meant, so we only warn of it."""
     return (
         f"{len(indices):,} example(s) hold no-break spaces (U+00A0), which are learned as they are; the first is "
         f"{examples.place(indices[0])}. Replace them if they came from copying a web page."

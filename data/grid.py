@@ -65,5 +65,5 @@ def filled(cells: Row) -> Row:
 
 
 def _trimmed(cell: str) -> str:
-    """Nobody sees the spaces around a single line. In several lines they may be indentation."""
+    """Spaces around a single line are invisible in a spreadsheet. In several lines they may be indentation."""
     return cell if "\n" in cell or cell == cell.strip(" ") else cell.strip(" ")

@@ -269,7 +269,9 @@ def _check_conversation(messages: list[Message], needs_reply: bool) -> None:
         if message.get("tool_calls") or any(isinstance(part, Media) or part.strip() for part in message["content"]):
             continue
         if learned[index]:
-            raise InputError(f"message {index} is empty, so it is no reply to learn. Write it, or give it `weight` 0.")
+            raise InputError(
+                f"message {index} is empty, so there is nothing to learn. Write it, or give it `weight` 0."
+            )
         if message["role"] == "user":
             raise InputError(f"message {index} is empty. Give it a text or media.")
 

@@ -22,8 +22,8 @@ _DECODER = json.JSONDecoder()
 _NAME_IT = 'Name its encoding, as in `--encoding cp1252`, or save it as UTF-8 ("CSV UTF-8" in Excel).'
 
 
-class _Stretch(NamedTuple):
-    """The bytes of a record that is not kept in memory."""
+class _ByteRange(NamedTuple):
+    """Where a record that is not kept in memory lies in its file."""
 
     start: int
     size: int
@@ -33,7 +33,7 @@ class _Stretch(NamedTuple):
 class _Record(NamedTuple):
     line: int
     in_list: bool
-    text: str | _Stretch
+    text: str | _ByteRange
     error: str | None = None
 
 
@@ -85,14 +85,14 @@ class JsonRecords(Sequence[Any]):
         record = self._records[index]
         return f"{self.name}, " + (f"example {index} (line {record.line})" if record.in_list else f"line {record.line}")
 
-    def _read_again(self, stretch: _Stretch) -> str:
+    def _read_again(self, place: _ByteRange) -> str:
         try:
             with self._path.open("rb") as file:
-                file.seek(stretch.start)
-                content = file.read(stretch.size)
+                file.seek(place.start)
+                content = file.read(place.size)
         except OSError:
             content = b""
-        if zlib.crc32(content) != stretch.checksum:
+        if zlib.crc32(content) != place.checksum:
             raise InputError("the file has changed since it was read. Leave a file with inline media as it is.")
         return content.decode()
 
@@ -106,7 +106,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _Scanner:
-    """Walks through a file once. It holds whole lines, so only the end of `text` can cut a value short."""
+    """Reads a file once. `text` always ends with a whole line, so a value is cut off only where `text` ends."""
 
     def __init__(self, file: IO[str], name: str, can_read_again: bool) -> None:
         self.file, self.name, self.can_read_again = file, name, can_read_again
@@ -124,11 +124,11 @@ class _Scanner:
             try:
                 content = self._advance(self._end_of_value())
             except json.JSONDecodeError as error:
-                yield _Record(line, in_list, "", self._pass_over(error, in_list))
+                yield _Record(line, in_list, "", self._skip_broken(error, in_list))
                 continue
             text = content.decode()
             inline = self.can_read_again and _BASE64.search(text)
-            yield _Record(line, in_list, _Stretch(start, len(content), zlib.crc32(content)) if inline else text)
+            yield _Record(line, in_list, _ByteRange(start, len(content), zlib.crc32(content)) if inline else text)
         if in_list:
             raise InputError(f"{self.name}, line {self.line}: the list has no `]`. The file may be cut off.")
 
@@ -152,7 +152,7 @@ class _Scanner:
         return content
 
     def _skip_gap(self) -> bool:
-        """Whether anything follows."""
+        """Move to the next value, and return whether there is one."""
         while True:
             gap = _GAP.match(self.text, self.position)
             self._advance(gap.end() if gap else self.position)
@@ -169,8 +169,8 @@ class _Scanner:
                 if error.pos < len(self.text) or not self._read_more():
                     raise
 
-    def _pass_over(self, error: json.JSONDecodeError, in_list: bool) -> str:
-        """Describe a broken record and move on to the next line that starts one. Within a list, none is sure to."""
+    def _skip_broken(self, error: json.JSONDecodeError, in_list: bool) -> str:
+        """Move to the next line that starts a record, and return the error. Inside a list that line cannot be found."""
         line = self.line + _line_ends(self.text[self.position : error.pos])
         cause = f"this is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno}"
         if in_list:

@@ -14,8 +14,8 @@ from ..utils.errors import InputError
 from .arrow import (
     Features,
     download,
-    hub_splits,
     has_class_labels,
+    hub_splits,
     open_parquet,
     saved_splits,
     stop_decoding,

@@ -1,7 +1,8 @@
 """Putting the files that a record lists where its conversation has tags, such as `<image>`, or empty parts."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 
 from ..configs.base import MEDIA_KEYS, TOKEN_TYPES
@@ -43,7 +44,7 @@ class FileList:
 
 
 def place_media(turns: list[Message], lists: dict[str, FileList], root: Path, needs_tags: bool) -> list[Message]:
-    """`turns`, parsed and with the files of `lists` in place. Files without a tag go first, unless it `needs_tags`."""
+    """Parse `turns` and put the files of `lists` in place. Files without a tag go first, unless `needs_tags`."""
     turns = [_with_inline_media(turn, root) for turn in turns]
     messages = parse_messages(turns)
     for parts in (message["content"] for message in messages):
@@ -53,15 +54,16 @@ def place_media(turns: list[Message], lists: dict[str, FileList], root: Path, ne
                 file = lists.get(part.modality, lists["image"]).take(index if isinstance(index, int) else None)
                 parts[position] = Media(file.modality, file.source, part.options)
 
-    def take(tag: re.Match[str]) -> Media:
-        return lists[tag[2]].take(tag[1].replace(tag[2], lists[tag[2]].modality))
+    def take(tag: re.Match[str], active: Collection[str]) -> Media | None:
+        listed = lists[tag[2]]
+        return listed.take(tag[1].replace(tag[2], listed.modality)) if tag[2] in active else None
 
-    # In a typed text part a tag is ordinary text, unless files are waiting for one.
+    # In a typed text part a tag is ordinary text, unless the record lists files that have no place yet.
     waiting = [modality for modality, listed in lists.items() if listed.files and not listed.taken]
     for message, turn in zip(messages, turns, strict=True):
         active = lists if isinstance(turn.get("content"), str) else waiting
         if message["role"] != "assistant":
-            message["content"] = _split(message["content"], TAG, lambda tag: tag[2] in active and take(tag))  # noqa: B023
+            message["content"] = _split(message["content"], TAG, partial(take, active=active))
 
     question = next((message["content"] for message in messages if message["role"] == "user"), None)
     for listed in reversed(lists.values()):
