@@ -21,7 +21,7 @@ from .helpers import pil_image
 from .serving.common import about, ask, serving
 
 PROMPT, SYSTEM = "Name it.", "Be brief."
-OPTIONS = {"num_frames": 2, "max_slice_nums": 1, "max_patches": 2, "do_image_splitting": False, "max_pixels": 6272}
+OPTIONS = {"num_frames": 3, "max_slice_nums": 1, "max_patches": 2, "do_image_splitting": False, "max_pixels": 6272}
 ONE_STEP = ["--batch-size", "1", "--epochs", "1", "--save-steps", "1", "--feature-cache", "0"]
 ONE_TOKEN = ["--max-new-tokens", "1", "--batch-size", "1"]
 WITHOUT_POLYVLM = """
@@ -37,14 +37,14 @@ torch.save([dict(processor.apply_chat_template(one, **options)) for one in json.
 
 
 class Seen:
-    """The prompts and the media tensors that have reached a model, in no order."""
+    """The prompts that have reached a model, and the tiles or patches of its media. Callers group those differently."""
 
     def __init__(self):
         self.prompts, self.media = set(), set()
 
     def add_media(self, inputs):
         for name in (name for name in MAIN_INPUTS.values() if inputs.get(name) is not None):
-            self.media.add((name, tuple(inputs[name].shape), hash(inputs[name].float().numpy().tobytes())))
+            self.media |= {(name, row.shape, hash(row.float().numpy().tobytes())) for row in inputs[name]}
 
 
 @contextmanager
@@ -103,7 +103,7 @@ def test_every_way_of_asking_gives_the_input_of_training(tiny, files, monkeypatc
         for ids in trained.prompts
     ]
     assert all(PROMPT in text and (SYSTEM in text or not system) for text in texts)
-    assert sum(name == "input_features" for name, *_ in trained.media) == 2 * ("audio" in files)
+    assert sum("<|audio_bos|>" in text for text in texts) == 2 * ("audio" in files)  # The video is heard too.
 
     polyvlm.export("run", "export", check=False)
     parts = [{"type": kind, "path": str(path)} for kind, path in files.items()]
