@@ -2,7 +2,7 @@
 
 import sys
 
-from .cli.main import main
+from polyvlm_command import main
 
 if __name__ == "__main__":
     sys.exit(main())

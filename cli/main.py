@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Callable
 from functools import wraps
-from io import TextIOWrapper
 from logging import getLogger
 
 import typer
@@ -44,8 +43,6 @@ for command in (chat, demo, train, predict, evaluate, serve, export, info):
 def main(arguments: list[str] | None = None) -> int:
     """Run a command and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
-    if isinstance(sys.stdout, TextIOWrapper):  # A pipe on Windows cannot spell every prompt and reply.
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return app(arguments or ["--help"], prog_name="polyvlm", standalone_mode=False) or 0
     except (KeyboardInterrupt, typer.Abort):
