@@ -14,22 +14,35 @@ from ..utils.errors import InputError, printable
 
 def export(
     source: Annotated[str, Argument(metavar="SOURCE", help="A checkpoint, a hub id, an adapter or a training folder.")],
-    out: Annotated[Path, Argument(metavar="OUT", help="The folder to make.")],
+    out: Annotated[
+        Path | None,
+        Argument(metavar="[OUT]", help="The folder to make. Without it, --push uploads the earlier export SOURCE."),
+    ] = None,
     code: Annotated[
-        Literal["bundled", "base"], Option(help="'bundled' loads without polyvlm; 'base' keeps the base's layout.")
+        Literal["bundled", "base"],
+        Option(help="'bundled' adds the code to load it without polyvlm. 'base' keeps the base's layout, for vLLM."),
     ] = "bundled",
     push: Annotated[str | None, Option(metavar="REPO", help="Upload to this repository on the hub.")] = None,
-    public: Annotated[bool, Option("--public", help="Let REPO be public. Default: private.")] = False,
-    base_model: Annotated[str | None, Option(metavar="MODEL", help="What SOURCE was trained from.")] = None,
-    dtype: Annotated[Precision, Option(help="'auto' keeps each tensor's type.")] = Precision.auto,
-    check: Annotated[bool, Option(help="Reload the result and compare logits. It needs memory for the model.")] = True,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace OUT, with everything in it.")] = False,
+    public: Annotated[
+        bool, Option("--public", help="Allow uploading to a public REPO, and make a new one public.")
+    ] = False,
+    base_model: Annotated[str | None, Option(metavar="MODEL", help="The model that SOURCE was trained from.")] = None,
+    dtype: Annotated[
+        Precision,
+        Option(help="The type of the weights. 'auto' stores merged weights in float32, so that the update is kept."),
+    ] = Precision.auto,
+    check: Annotated[
+        bool, Option(help="Reload the export and compare its logits with SOURCE's. The model must fit in memory.")
+    ] = True,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace an earlier export in OUT. Other files and an edited card stay.")
+    ] = False,
 ) -> None:
-    """Write a model with its card to a folder that is ready for the hub. An adapter is merged."""
+    """Write a model with its task and card to a folder that is ready for the hub. An adapter is merged."""
     from ..hub_upload.export import export as export_model
 
     if public and push is None:
-        raise InputError("`--public` is about an upload. Pass `--push REPO` with it.")
+        raise InputError("`--public` applies only to an upload. Pass `--push REPO` with it.")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print("warning:", printable(str(message)), file=sys.stderr)
         export_model(
@@ -44,4 +57,4 @@ def export(
             private=not public,
             progress=partial(print, flush=True),
         )
-    print(f"Done. The model is in {out}.")
+    print(f"Done. The model is in {out or source}.")

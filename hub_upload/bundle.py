@@ -6,11 +6,12 @@ from typing import Any
 from transformers import IMAGE_PROCESSOR_MAPPING, MODEL_MAPPING, VIDEO_PROCESSOR_MAPPING
 
 from ..modeling.core.causal_lm import MultimodalForCausalLM
+from ..modeling.patches import use_family_quantizers
+from ..modeling.quantization.plan import needs_family_quantizers
 from ..processors.core.processor import MultimodalProcessor
 from .flatten import PACKAGE, flat_name, flatten, notice
 from .json_files import read_object, write_object
-from .side_files import SETTINGS
-from .source import CONFIG
+from .model_files import CONFIG, PROCESSOR_CONFIGS
 
 # transformers imports each file that an `auto_map` names into a package of its own, so they all name this one.
 ENTRY = f"modeling_{PACKAGE}"
@@ -20,7 +21,7 @@ _PIXELS: dict[str, Any] = {"AutoImageProcessor": IMAGE_PROCESSOR_MAPPING, "AutoV
 _READERS = {
     CONFIG: ("AutoConfig", "AutoModel", *_MODELS, "AutoProcessor"),
     "tokenizer_config.json": ("AutoTokenizer", "AutoProcessor"),
-    **dict.fromkeys(SETTINGS, ("AutoProcessor", *_PIXELS)),
+    **dict.fromkeys(PROCESSOR_CONFIGS, ("AutoProcessor", *_PIXELS)),
 }
 _ENTRY_CODE = '''"""The classes that this repository's `auto_map` names."""
 
@@ -50,23 +51,26 @@ def auto_classes(model: MultimodalForCausalLM, processor: MultimodalProcessor) -
     return {name: served for name, served in classes.items() if served and served.__module__.startswith(f"{PACKAGE}.")}
 
 
-def bundled_code(classes: dict[str, type]) -> dict[str, str]:
+def bundled_code(classes: dict[str, type], with_quantizers: bool = False) -> dict[str, str]:
     """The bundle's Python files, by name."""
     auto_class_of = {served: name for name, served in reversed(classes.items())}
     ordered = sorted(auto_class_of, key=lambda served: (served.__module__, served.__name__))
+    imported = [*ordered, use_family_quantizers] if with_quantizers else ordered
     entry = _ENTRY_CODE.format(
-        imports="\n".join(f"from .{flat_name(served.__module__)} import {served.__name__}" for served in ordered),
+        imports="\n".join(f"from .{flat_name(served.__module__)} import {served.__name__}" for served in imported),
         rows="\n".join(f'    {served.__name__}: "{auto_class_of[served]}",' for served in ordered),
         package=PACKAGE,
         model=classes[_MODELS[0]],
     )
-    return flatten(served.__module__ for served in ordered) | {f"{ENTRY}.py": notice() + entry}
+    if with_quantizers:
+        entry += f"\n{use_family_quantizers.__name__}()\n"
+    return flatten(served.__module__ for served in imported) | {f"{ENTRY}.py": notice() + entry}
 
 
 def write_bundle(model: MultimodalForCausalLM, processor: MultimodalProcessor, out: Path) -> None:
     classes = auto_classes(model, processor)
-    for name, code in bundled_code(classes).items():
-        (out / name).write_text(code, encoding="utf-8")
+    for name, code in bundled_code(classes, needs_family_quantizers(model)).items():
+        (out / name).write_text(code, encoding="utf-8", newline="\n")
     names: dict[str, object] = {name: f"{ENTRY}.{served.__name__}" for name, served in classes.items()}
     if "AutoTokenizer" in names:
         names["AutoTokenizer"] = [names["AutoTokenizer"], None]
@@ -80,10 +84,3 @@ def _without_auto_maps(content: dict[str, Any]) -> dict[str, Any]:
     """`content` without references to the authors' code, which a bundled export does not hold."""
     kept = {key: value for key, value in content.items() if key != "auto_map"}
     return {key: _without_auto_maps(value) if isinstance(value, dict) else value for key, value in kept.items()}
-
-
-def missing_code(folder: Path) -> list[str]:
-    """The Python files that the config's `auto_map` names and `folder` lacks."""
-    named = read_object(folder / CONFIG).get("auto_map", {}).values()
-    files = {f"{name.partition('.')[0]}.py" for name in named if isinstance(name, str) and "--" not in name}
-    return sorted(file for file in files if not (folder / file).is_file())

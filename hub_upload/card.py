@@ -2,68 +2,66 @@
 
 import json
 import re
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path, PurePath
 from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
+from ..processors.core.task import TASK_FILE, Task
+from .engines import Instruction
 from .flatten import PACKAGE
-from .json_files import is_hub_id, scrub, without_tokens
-from .source import CARD, TRAINER_TAG, SourceModel, has_tag
+from .model_files import CARD
+from .privacy import is_hub_id, scrub, without_secrets
+from .snippet import snippet
+from .source import TRAINER_TAG, SourceModel, has_tag, read_card_data
 from .training_facts import eval_results, training_results, training_settings
 from .weights import WeightPlan
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 _TRAINING_SECTION = re.compile(r"^## Training\n.*?(?=^## |\Z)", re.MULTILINE | re.DOTALL)
 _MEDIA = {"image": "images", "video": "videos", "audio": "audio clips"}
-_SNIPPET = """```python
-{imports}from transformers import AutoModelForCausalLM, AutoProcessor
-
-name = {name}
-model = AutoModelForCausalLM.from_pretrained(name{options})
-processor = AutoProcessor.from_pretrained(name{options})
-
-content = [{content}]
-inputs = processor.apply_chat_template(
-    [{{"role": "user", "content": content}}],
-    add_generation_prompt=True,
-    tokenize=True,
-    return_dict=True,
-    return_tensors="pt",
-).to(model.device)
-output = model.generate(**inputs, max_new_tokens=64)
-print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
-```"""
 
 
-def write_card(source: SourceModel, weights: WeightPlan, name: str, bundled: bool, out: Path) -> None:
-    """`name` is what the snippet loads: the repository, or else the folder."""
-    name = without_tokens(name)
-    data = _metadata(source, weights, name)
+@dataclass(frozen=True)
+class Usage:
+    """How the card says to use the model."""
+
+    name: str  # What the snippet loads: the repository, or else the folder.
+    bundled: bool
+    task: Task
+    media: list[str]  # The modalities of the media in the snippet.
+    instructions: list[Instruction]  # For other programs.
+
+
+def write_card(source: SourceModel, weights: WeightPlan, usage: Usage, rounding: float | None, out: Path) -> None:
+    """`rounding` is the export's error as a share of the update, if the check measured it."""
+    data = _metadata(source, weights, without_secrets(usage.name))
     sections = [
         f"---\n{data.to_yaml()}\n---",
-        f"# {_code(name)}",
+        f"# {_code(usage.name)}",
         _summary(source, weights, data.base_model),
-        _usage(name, bundled, weights.config.loaded_modalities),
+        _usage(usage),
+        _other_programs(usage),
         _training(source),
-        _limits(source, weights, bundled),
-        _licence(data, bundled),
+        _limits(source, weights, usage.bundled, rounding),
+        _licence(data, usage.bundled),
     ]
     ModelCard("\n\n".join(filter(None, sections)) + "\n").save(out / CARD)
 
 
 def _metadata(source: SourceModel, weights: WeightPlan, name: str) -> ModelCardData:
-    source_card = source.files.card_data()
-    base = source.base.card_data() if source.base else {}
+    source_card = read_card_data(source.files.folder)
+    base = read_card_data(source.base.folder) if source.base else {}
     if source.base:
-        # An adapter for an export of ours descends from what that does.
+        # If the base is a local export, name that export's base.
         parents = source.base.hub_id or (base.get("base_model") if has_tag(base, PACKAGE) else None)
     else:
-        # What `Trainer` wrote there could not be fetched, so it may be a relative path.
+        # A base that `Trainer` named in the card could not be fetched, so it may be a local path.
         parents = source.files.hub_id or (None if has_tag(source_card, TRAINER_TAG) else source_card.get("base_model"))
     parents = [name for name in (parents if isinstance(parents, list) else [parents]) if is_hub_id(name)]
-    # With no base at hand, the source's card is the only witness. An adapter's says nothing of the base's licence.
+    # The licence is the base's. The source's card is used only if no base is known.
     licensed = base if source.base else source_card
     licence = {key: _plain(scrub(licensed.get(key))) for key in _LICENCE_KEYS}
     relation = "quantized" if weights.quantization == "bitsandbytes" and not source.record else "finetune"
@@ -81,7 +79,7 @@ def _metadata(source: SourceModel, weights: WeightPlan, name: str) -> ModelCardD
 
 
 def _plain(value: object) -> Any:
-    """A text on one line, a list of such, or else None."""
+    """A text or a list of texts, each on one line. Any other value gives None."""
     if isinstance(value, list):
         return [_plain(inner) for inner in value if isinstance(inner, str)]
     return " ".join(value.split()) if isinstance(value, str) else None
@@ -94,7 +92,7 @@ def _code(value: object) -> str:
     elif isinstance(value, list) and all(isinstance(inner, str) for inner in value):
         value = ", ".join(value)
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-    text = " ".join("".join(letter if letter.isprintable() else " " for letter in without_tokens(text)).split())
+    text = " ".join("".join(letter if letter.isprintable() else " " for letter in without_secrets(text)).split())
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text or not text else f"`{text}`"
 
@@ -102,7 +100,7 @@ def _code(value: object) -> str:
 def _summary(source: SourceModel, weights: WeightPlan, parents: object) -> str:
     *others, last = ["text", *(_MEDIA[modality] for modality in weights.config.loaded_modalities)]
     takes = f"{', '.join(others)} and {last}" if others else last
-    text = f"A `{weights.config.model_type}` model that takes {takes}, and answers in text."
+    text = f"This `{weights.config.model_type}` model takes {takes}, and answers in text."
     if source.is_adapter:
         return f"{text} It is {_code(parents) if parents else 'its base model'} with a LoRA adapter merged in."
     if source.files.hub_id and not source.base:
@@ -110,23 +108,39 @@ def _summary(source: SourceModel, weights: WeightPlan, parents: object) -> str:
     return f"{text} It was made from {_code(parents)}." if parents else text
 
 
-def _usage(name: str, bundled: bool, modalities: tuple[str, ...]) -> str:
-    if bundled:
+def _usage(usage: Usage) -> str:
+    if usage.bundled:
         needs = (
             f"The code is in this repository. It needs Python 3.11, torch, torchvision, Pillow and transformers 5 "
-            f"(it was exported with {version('transformers')}). Video and audio files need `av`, and a SentencePiece "
-            "tokenizer `sentencepiece`."
+            f"(it was exported with {version('transformers')}). Video and audio files need `av`, PDFs `pypdfium2`, "
+            "and a SentencePiece tokenizer `sentencepiece`."
         )
     else:
         needs = f"The files are laid out like the base model's, for the programs that serve that. With {PACKAGE}:"
-    parts = ['{"type": "image", "path": "image.jpg"}'] if "image" in modalities else []
-    snippet = _SNIPPET.format(
-        imports="" if bundled else f"import {PACKAGE}\n",
-        name=json.dumps(name, ensure_ascii=not name.isprintable()),
-        options=", trust_remote_code=True" if bundled else "",
-        content=", ".join([*parts, '{"type": "text", "text": "What is this?"}']),
-    )
-    return f"## Use\n\n{needs}\n\n{snippet}"
+    task, program = usage.task, snippet(without_secrets(usage.name), usage.bundled, usage.task, usage.media)
+    paragraphs = ["## Use", needs, f"```python\n{program}\n```"]
+    if task.prompt_prefix:
+        paragraphs.append("Write your own question in the last line of the text, and keep what stands before it.")
+    if options := scrub({name: value for name, value in task.processor_kwargs.items() if name != "chat_template"}):
+        paragraphs.append(f"The processor applies the options of the training, from `{TASK_FILE}`: {_code(options)}.")
+    for kind, constraint in (("follow this JSON schema", task.schema), ("are one of these choices", task.choices)):
+        if constraint is not None:
+            paragraphs += [
+                f"Its replies {kind}. {PACKAGE} enforces that, also when it scores the model, and `generate` does not.",
+                f"```json\n{json.dumps(constraint, indent=2, ensure_ascii=False)}\n```",
+            ]
+    return "\n\n".join(paragraphs)
+
+
+def _other_programs(usage: Usage) -> str:
+    if not usage.instructions:
+        return ""
+    paragraphs = ["## Other programs"]
+    if usage.task:
+        paragraphs.append(f"They do not read `{TASK_FILE}`, so send them the same messages as above.")
+    for text, code in usage.instructions:
+        paragraphs += [f"{text}:", "\n".join(f"    {line}" for line in code.splitlines())]
+    return "\n\n".join(paragraphs)
 
 
 def _training(source: SourceModel) -> str:
@@ -135,19 +149,24 @@ def _training(source: SourceModel) -> str:
         for title, facts in (("Settings", training_settings(source)), ("Results", training_results(source)))
         if facts
     ]
+    if source.trained_quantized:
+        lists.append(
+            "The adapter was trained and scored on quantized weights, and is merged into the unquantized ones. "
+            "This model's results may differ."
+        )
     if lists:
         return "\n\n".join(["## Training", *lists])
-    if not has_tag(source.files.card_data(), PACKAGE):
+    if not has_tag(read_card_data(source.files.folder), PACKAGE):
         return ""
     earlier = _TRAINING_SECTION.search((source.files.folder / CARD).read_text(encoding="utf-8"))
-    return earlier[0].strip() if earlier else ""
+    return without_secrets(earlier[0]).strip() if earlier else ""
 
 
 def _label(key: str) -> str:
     return re.sub(r"[\W_]+", " ", key).strip()
 
 
-def _limits(source: SourceModel, weights: WeightPlan, bundled: bool) -> str:
+def _limits(source: SourceModel, weights: WeightPlan, bundled: bool, rounding: float | None) -> str:
     limits = ["It keeps the base model's limits and biases, and can describe things that are not there."]
     if source.is_adapter or source.record:
         limits.append("Fine-tuning may have weakened other skills. Any result above is on the training's own data.")
@@ -159,8 +178,11 @@ def _limits(source: SourceModel, weights: WeightPlan, bundled: bool) -> str:
         limits.append("Parts that the code above does not load, such as speech output or draft stages, are unchanged.")
     if weights.dequantized:
         limits.append("The weights were restored from a quantized checkpoint, and keep its rounding errors.")
-    if source.is_adapter and source.record and source.record.settings.get("quantize"):
-        limits.append("The adapter was trained on quantized weights and merged into the unquantized ones.")
+    if weights.rounded_to:
+        effect = "" if rounding is None else f", which moves the logits by {rounding:.1%} of what training changed"
+        limits.append(f"The weights were rounded to {weights.rounded_to} after any scoring{effect}.")
+    elif weights.describe_size():
+        limits.append("It loads in float32. In 16 bits it takes half the memory, but part of its tuning rounds away.")
     return "## Limits\n\n" + "\n".join(f"- {limit}" for limit in limits)
 
 

@@ -32,18 +32,20 @@ def dequantize(tensors: Mapping[str, LazyTensor], config: PreTrainedConfig) -> d
         module = name.removesuffix("weight")
         load: Callable[[], torch.Tensor]
         if four_bit := _take(result, f"{name}.", (*_FOUR_BIT_STATES, *_FOUR_BIT_TABLES)):
-            shape, load = tuple(_quant_state(four_bit).shape), partial(_from_four_bit, weight, four_bit)
+            state = _quant_state(four_bit)
+            shape, load, is_exact = tuple(state.shape), partial(_from_four_bit, weight, four_bit), state.dtype == dtype
         elif eight_bit := _take(result, module, ("SCB", "weight_format")):
-            shape, load = weight.shape, partial(_from_eight_bit, weight, eight_bit["SCB"])
+            shape, load, is_exact = weight.shape, partial(_from_eight_bit, weight, eight_bit["SCB"]), False
         elif weight.dtype.itemsize == 1 and (scales := _take(result, module.removesuffix("."), SCALE_SUFFIXES)):
             per_byte = 2 if weight.dtype == torch.int8 else 1  # A byte holds two FP4 values.
             shape = (*weight.shape[:-1], per_byte * weight.shape[-1])
             load = partial(_from_fp8, weight, *scales.values())
+            is_exact = dtype == torch.bfloat16 and all(scale.dtype.itemsize == 1 for scale in scales.values())
         elif weight.dtype.itemsize == 1:
             raise InputError(f"`{name}` is quantized and has no scales. {_REMEDY}")
         else:
             continue
-        result[name] = replace(weight, dtype=dtype, shape=shape, load=load)
+        result[name] = replace(weight, dtype=dtype, shape=shape, load=load, may_round=not is_exact)
     return result
 
 

@@ -15,7 +15,7 @@ from ..modeling.core.causal_lm import MultimodalForCausalLM
 from ..modeling.layers.names import Slot, renamer
 from ..utils.errors import InputError
 from .json_files import read_object
-from .source import ADAPTER_CONFIG
+from .model_files import ADAPTER_CONFIG
 
 _LAYER_KEY = re.compile(
     r"(?P<layer>(?P<module>.+?)(\.base_layer)*)\.(?P<role>lora_[AB]\.(weight|bias)|lora_embedding_[AB]"

@@ -1,6 +1,6 @@
-"""The self-check: a script that loads an export and its source, and compares their logits.
+"""The check of an export: a script that loads it and its source, and compares their inputs and their logits.
 
-It reads its job as JSON from standard input. It imports nothing of the package until the export has been loaded.
+It reads a `Job` as JSON from standard input. It imports nothing of the package until the export has been loaded.
 """
 
 import gc
@@ -10,32 +10,85 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
 from PIL import Image
-from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer, PreTrainedModel
+from transformers import (
+    AutoModelForCausalLM,
+    AutoProcessor,
+    AutoTokenizer,
+    BatchFeature,
+    PreTrainedModel,
+    ProcessorMixin,
+)
 
 _POSITIONS = 16
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|modules_to_save\.default)(?=\.)")
 
 
-def difference(job: dict[str, Any]) -> float:
-    """How far the export's logits are from the source's, as a share of their size."""
-    with _without_package() if job["bundled"] else nullcontext(import_module("polyvlm")):
-        options = {"trust_remote_code": job["bundled"]}
-        processor = AutoProcessor.from_pretrained(job["export"], **options)
-        ids, logits = _answer(_load(job["export"], job["dtype"], **options), processor, job["modalities"])
+class Job(TypedDict):
+    """What to compare. The texts other than dtypes and modalities are folders."""
+
+    export: NotRequired[str]
+    bundled: bool
+    dtype: str  # The type in which the models run.
+    weights: str  # The source without its adapter.
+    adapter: str | None
+    base: str | None  # For a fully trained source, the model before training.
+    processor: str
+    tokenizer: str | None  # One that was saved without a processor.
+    task: dict[str, Any]
+    dequantized: bool
+    vocab_size: int
+    modalities: list[str]
+    rounded: dict[str, str]  # The 16-bit type of each weight that `--dtype` rounded.
+
+
+class Distances(TypedDict):
+    """Distances between two models' logits, as shares of the norm of the source's."""
+
+    error: float  # From the export to the source as it was scored.
+    error_after_rounding: float  # From the export to the source with its weights rounded in the same way.
+    update: float | None  # From the source to the model before training, if that is known.
+
+
+def compare(job: Job) -> Distances:
+    with _without_package() if job["bundled"] else nullcontext():
+        if job["bundled"]:
+            processor = AutoProcessor.from_pretrained(job["export"], trust_remote_code=True)
+        else:
+            processor = import_module("polyvlm.loading.load").load_processor(job["export"])
+        inputs = _inputs(processor, job["modalities"])
+        exported = _logits(_load(job["export"], job["dtype"], job["bundled"]), inputs)
     gc.collect()
-    import_module("polyvlm")
-    processor = AutoProcessor.from_pretrained(job["processor"])
-    if job["tokenizer"]:
-        processor.tokenizer = AutoTokenizer.from_pretrained(job["tokenizer"])
-    expected_ids, expected = _answer(_load_source(job), processor, job["modalities"])
-    if not torch.equal(ids, expected_ids):
-        raise ValueError("its processor gives other token ids than the source's")
-    return float((logits - expected).norm() / expected.norm())
+    expected = _inputs(_source_processor(job), job["modalities"])
+    for name in inputs.keys() | expected.keys():
+        if name not in inputs or name not in expected or not torch.equal(inputs[name], expected[name]):
+            raise ValueError(f"its processor gives other `{name}` than the source's")
+
+    untuned = None
+    if job["base"]:
+        untuned = _untuned_logits(*_load_weights(job, job["base"]), inputs)
+        gc.collect()
+    model, vocab_size = _load_weights(job, job["weights"])
+    if job["adapter"]:
+        untuned = _untuned_logits(model, vocab_size, inputs)
+        if not _add_adapter(model, job["adapter"]):
+            del model
+            gc.collect()
+            model, _ = _load_weights(job, job["weights"])
+            model.load_adapter(job["adapter"])
+    source = rounded = _logits(model, inputs)
+    if job["rounded"] or job["dtype"] != "float32":
+        rounded = _logits(_merge_and_round(model, job["rounded"]), inputs)
+
+    def distance(first: torch.Tensor, second: torch.Tensor) -> float:
+        return float((first[..., : second.shape[-1]] - second).norm() / source.norm())
+
+    update = None if untuned is None else distance(source, untuned)
+    return {"error": distance(exported, source), "error_after_rounding": distance(exported, rounded), "update": update}
 
 
 @contextmanager
@@ -45,73 +98,90 @@ def _without_package() -> Iterator[None]:
     del sys.modules["polyvlm"]
 
 
-def _load(folder: str, dtype: str, **options: Any) -> Any:
-    loaded: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
+def _source_processor(job: Job) -> ProcessorMixin:
+    from polyvlm.loading import registry  # noqa: F401 (registers the families)
+    from polyvlm.processors.core.processor import as_multimodal
+    from polyvlm.processors.core.task import Task
+
+    processor = as_multimodal(AutoProcessor.from_pretrained(job["processor"], trust_remote_code=False))
+    if job["tokenizer"]:
+        processor.tokenizer = AutoTokenizer.from_pretrained(job["tokenizer"], trust_remote_code=False)
+    return processor.with_task(Task(**job["task"]))
+
+
+def _load(folder: str, dtype: str, trust_remote_code: bool = False) -> PreTrainedModel:
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, output_loading_info=True, trust_remote_code=trust_remote_code
+    )
     model, report = loaded
     if report["missing_keys"]:
         raise ValueError(f"loading it leaves `{min(report['missing_keys'])}` random")
     return model
 
 
-def _load_base(job: dict[str, Any]) -> Any:
-    model = _load(job["weights"], job["dtype"])
+def _load_weights(job: Job, folder: str) -> tuple[PreTrainedModel, int]:
+    """The model in `folder` with the export's number of tokens, and the number that it had before."""
+    model = _load(folder, job["dtype"])
     if job["dequantized"] and any(getattr(model, f"is_loaded_in_{bits}bit", False) for bits in (4, 8)):
         model = model.dequantize()
-    if job["vocab_size"] != model.config.get_text_config().vocab_size:
+    if (vocab_size := model.config.get_text_config().vocab_size) != job["vocab_size"]:
         model.resize_token_embeddings(job["vocab_size"], mean_resizing=False)
-    return model
+    return model, vocab_size
 
 
-def _load_source(job: dict[str, Any]) -> Any:
-    """The source as PEFT runs it. Where the export stores 16 bits, it is merged and rounded alike."""
-    model = _load_base(job)
-    if job["adapter"]:
-        from peft import PeftModel
+def _add_adapter(model: PreTrainedModel, folder: str) -> bool:
+    """Add the adapter with PEFT. That fails if its targets are named as in another class."""
+    from peft import PeftModel
 
-        try:
-            PeftModel.from_pretrained(model, job["adapter"])
-        except ValueError:  # Its targets are spelled for another class.
-            del model
-            gc.collect()
-            model = _load_base(job)
-            model.load_adapter(job["adapter"])
-        if job["rounded"]:
-            _merge(model)
+    try:
+        PeftModel.from_pretrained(model, folder)
+    except ValueError:
+        return False
+    return True
+
+
+def _merge_and_round(model: PreTrainedModel, dtypes: dict[str, str]) -> PreTrainedModel:
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    layers = [layer for layer in model.modules() if isinstance(layer, BaseTunerLayer)]
+    if layers and model.config.tie_word_embeddings:  # Untie them, or merging into one would change both.
+        for layer in model.lm_head.modules():
+            if "weight" in dict(layer.named_parameters(recurse=False)):
+                layer.weight = torch.nn.Parameter(layer.weight.clone())
+    for layer in layers:
+        layer.merge()
     for name, weight in model.named_parameters():
-        if dtype := job["rounded"].get(_WRAPPERS.sub("", name)):
+        if dtype := dtypes.get(_WRAPPERS.sub("", name)):
             weight.data = weight.data.to(getattr(torch, dtype)).to(weight.dtype)
     return model
 
 
-def _merge(model: PreTrainedModel) -> None:
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
-    if model.config.tie_word_embeddings:  # An update to one of the pair would reach both.
-        for layer in model.lm_head.modules():
-            if "weight" in dict(layer.named_parameters(recurse=False)):
-                layer.weight = torch.nn.Parameter(layer.weight.clone())
-    for layer in model.modules():
-        if isinstance(layer, BaseTunerLayer):
-            layer.merge()
-
-
-@torch.no_grad()
-def _answer(model: PreTrainedModel, processor: Any, modalities: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The ids of a prompt that reaches every encoder, and its last logits."""
+def _inputs(processor: ProcessorMixin, modalities: list[str]) -> BatchFeature:
+    """A prompt that reaches every encoder."""
     random = np.random.default_rng(0)
     image = Image.fromarray(random.integers(0, 256, (6, 8, 3), dtype=np.uint8)).resize((96, 72))
     media = {"image": image, "audio": random.uniform(-0.5, 0.5, 8000).astype(np.float32)}
     content = [{"type": kind, kind: item} for kind, item in media.items() if kind in modalities]
-    messages = [{"role": "user", "content": [*content, {"type": "text", "text": "What is this?"}]}]
-    inputs = processor.apply_chat_template(
+    messages: Any = [{"role": "user", "content": [*content, {"type": "text", "text": "What is this?"}]}]
+    inputs: Any = processor.apply_chat_template(
         messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
     )
-    return inputs["input_ids"], model.eval()(**inputs, logits_to_keep=_POSITIONS).logits.float()
+    return inputs
+
+
+@torch.no_grad()
+def _logits(model: PreTrainedModel, inputs: BatchFeature) -> torch.Tensor:
+    return model.eval()(**inputs, logits_to_keep=_POSITIONS).logits.float()
+
+
+def _untuned_logits(model: PreTrainedModel, vocab_size: int, inputs: BatchFeature) -> torch.Tensor:
+    """The logits of the first `vocab_size` tokens. Those of tokens that training added are still random."""
+    return _logits(model, inputs)[..., :vocab_size]
 
 
 if __name__ == "__main__":
     try:
-        result: dict[str, Any] = {"difference": difference(json.load(sys.stdin))}
+        result: object = compare(json.load(sys.stdin))
     except Exception as error:
-        result = {"error": f"{type(error).__name__}: {error}"}
+        result = {"failure": f"{type(error).__name__}: {error}"}
     print(f"\n{json.dumps(result)}")

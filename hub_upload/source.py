@@ -14,16 +14,18 @@ from huggingface_hub.errors import IncompleteSnapshotError
 from ..loading.run_record import CHECKPOINT_NAME, RunRecord
 from ..utils.checkpoint_files import listed_files
 from ..utils.errors import InputError
-from .json_files import is_hub_id, read_object
+from .json_files import read_object
+from .model_files import ADAPTER_CONFIG, CARD, CONFIG, LOADED, find_files
+from .privacy import is_hub_id
 from .tensors import has_weights
 
-CONFIG, ADAPTER_CONFIG, CARD = "config.json", "adapter_config.json", "README.md"
 STATE = "trainer_state.json"
-OTHER_WEIGHTS = ["pytorch_model*", "consolidated*", "*.gguf", "*.h5", "*.msgpack", "*.pth"]
-OTHER_WEIGHTS += ["*.onnx", "*.onnx_data", "onnx/*"]
-LICENCE_FILES = ("LICEN[SC]E*", "NOTICE*", "COPYING*", "USE_POLICY*")
 TRAINER_TAG = "generated_from_trainer"
-_NEEDED = ("*processor_config.json", "tokenizer_config.json", "generation_config.json", "chat_template.j*")
+# These patterns choose what is downloaded. `model_files` decides what is exported.
+_OTHER_WEIGHTS = ["pytorch_model*", "consolidated*", "*.gguf", "*.h5", "*.msgpack", "*.pth"]
+_OTHER_WEIGHTS += ["*.onnx", "*.onnx_data", "onnx/*"]
+_CARD_AND_LICENCE = [CARD, "*LICEN[SC]E*", "NOTICE*", "COPYING*", "USE_POLICY*"]
+_NEEDED = ("*processor_config.json", "tokenizer_config.json", "generation_config.json", "chat_template.j*", "task.json")
 _CACHED = re.compile(r"models--(.+)")
 
 
@@ -33,14 +35,6 @@ class ModelFiles:
 
     folder: Path
     hub_id: str | None
-
-    def card_data(self) -> dict[str, Any]:
-        """The metadata of its model card. It is empty if there is no card, or none that can be read."""
-        try:
-            text = (self.folder / CARD).read_text(encoding="utf-8-sig")
-            return ModelCard(text, ignore_metadata_errors=True).data.to_dict() if text.startswith("---") else {}
-        except Exception:  # The header may hold any YAML.
-            return {}
 
 
 @dataclass(frozen=True)
@@ -64,8 +58,31 @@ class SourceModel:
         return self.base.folder if self.base and has_weights(self.base.folder) else self.files.folder
 
     @property
-    def folders(self) -> list[Path]:
-        return [files.folder for files in (self.files, self.base) if files]
+    def is_tuned(self) -> bool:
+        return self.is_adapter or self.base is not None or self.record is not None
+
+    @property
+    def trained_quantized(self) -> str | None:
+        """For a run with QLoRA, "4bit" or "8bit"."""
+        return self.record.settings.get("quantize") if self.record and self.is_adapter else None
+
+    def inputs(self) -> list[Path]:
+        """The folders and files that the export reads, and the models and data that the source was trained from."""
+        folders = [files.folder for files in (self.files, self.base) if files]
+        names = [read_object(self.files.folder / ADAPTER_CONFIG).get("base_model_name_or_path")]
+        if self.record:
+            names += [self.record.base_model, self.record.settings.get("model"), *self.record.data_paths]
+        files = [folder / name for folder in folders for name in sorted(find_files(folder, LOADED))]  # Maybe links.
+        return [*folders, *(Path(name) for name in names if name), *files]
+
+
+def read_card_data(folder: Path) -> dict[str, Any]:
+    """The metadata of the model card in `folder`. It is empty if there is no card, or none that can be read."""
+    try:
+        text = (folder / CARD).read_text(encoding="utf-8-sig")
+        return ModelCard(text, ignore_metadata_errors=True).data.to_dict() if text.startswith("---") else {}
+    except Exception:  # The header may hold any YAML.
+        return {}
 
 
 def has_tag(card: dict[str, Any], tag: str) -> bool:
@@ -84,12 +101,13 @@ def find_source(name: str, base_name: str | None, whole_base: bool) -> SourceMod
     if adapter and not has_weights(files.folder):
         return SourceModel(files, _adapted_base(name, adapter), True, record)
 
-    card = files.card_data()
-    named = record.base_model if record else card.get("base_model") if has_tag(card, TRAINER_TAG) else None
+    card = read_card_data(files.folder)
+    named = card.get("base_model") if has_tag(card, TRAINER_TAG) else None
+    named = record.base_model if record else named
     base = None
     if isinstance(named, str):
         try:
-            base = _fetch_base(named) if whole_base else _fetch(named, allow_patterns=[CARD, *LICENCE_FILES])
+            base = _fetch_base(named) if whole_base else _fetch(named, allow_patterns=_CARD_AND_LICENCE)
         except InputError as error:
             warnings.warn(f"The export goes without its base model's files and licence: {error}", stacklevel=3)
     return SourceModel(files, base, bool(adapter), record)
@@ -121,7 +139,7 @@ def _fetch(name: str, **options: Any) -> ModelFiles:
     if not is_hub_id(name):
         raise InputError(f"there is no folder {name!r}, and it is no hub id.")
     try:
-        return ModelFiles(Path(snapshot_download(name, ignore_patterns=list(OTHER_WEIGHTS), **options)), name)
+        return ModelFiles(Path(snapshot_download(name, ignore_patterns=_OTHER_WEIGHTS, **options)), name)
     except IncompleteSnapshotError as error:  # Offline, and the cache holds only the files that loading needed.
         folder, listed = Path(error.snapshot_path), listed_files(name, revision=options.get("revision"))
         for pattern in () if options.get("allow_patterns") else _NEEDED:

@@ -1,40 +1,71 @@
-"""A folder that appears whole or not at all."""
+"""Writing an export beside OUT and moving it there at the end, in the place of an earlier export and nothing else."""
 
+import os
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from ..loading.run_record import RECORD
 from ..utils.checkpoint_files import flush
 from ..utils.errors import InputError, writing
+from .manifest import MANIFEST, Manifest, checksum
+from .model_files import CARD, CONFIG, EDITABLE, LOADED, find_files, matching
 
 REPEAT = "the same command then starts again"
 
 
-def require_free(out: Path, overwrite: bool, kept: Iterable[Path] = ()) -> None:
-    """Refuse an `out` whose replacement would lose something unasked, or would lose one of the folders `kept`."""
-    for folder in (*kept, Path.cwd()):
-        if folder.resolve().is_relative_to(out):
-            raise InputError(f"{out} is or holds {folder}, which an export must not replace. Choose another OUT.")
+def require_free(out: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
+    """Refuse an `out` that holds one of the `inputs`, or anything that an export may not replace."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} exists and is not a folder. Choose another OUT.")
-    if out.is_mount():
-        raise InputError(f"{out} is a mount point, which cannot be replaced. Choose a folder inside it.")
-    if out.exists() and not overwrite and any(out.iterdir()):
-        raise InputError(f"{out} exists and is not empty. Choose another OUT, or pass `--overwrite` to replace it.")
+    if os.path.ismount(out):
+        raise InputError(f"{out} is a mount point, into which files cannot be moved. Choose a folder inside it.")
+    if not out.exists() or not any(out.iterdir()):
+        return
+    for path in inputs:
+        if _holds(out, path):
+            raise InputError(f"{out} is or holds {path}, which an export must not replace. Choose another OUT.")
+    earlier = Manifest.find(out)
+    names = [RECORD, *find_files(out, LOADED), *([] if earlier else [CARD])]
+    _require_written_by_export(out, names, earlier or Manifest())
+    if not overwrite:
+        raise InputError(
+            f"{out} exists and is not empty. Choose another OUT, or pass `--overwrite`, which replaces an earlier "
+            "export's files and keeps all others."
+        )
+
+
+def _holds(folder: Path, path: Path) -> bool:
+    """This compares files and not names, since many file systems ignore case."""
+    if not os.path.exists(path):
+        return False
+    return any(map(folder.samefile, {*path.resolve().parents, *path.absolute().parents, path}))
+
+
+def _require_written_by_export(out: Path, names: Iterable[str], earlier: Manifest) -> None:
+    for name in sorted(names):
+        is_in_linked_folder = (out / name).parent.resolve() != (out / name).parent
+        if is_in_linked_folder or (name not in earlier.files and os.path.lexists(out / name)):
+            raise InputError(
+                f"{out} holds {name}, which no export wrote and `--overwrite` does not replace. Choose another OUT, "
+                "or move that file away."
+            )
 
 
 @contextmanager
 def staged(out: Path, overwrite: bool) -> Iterator[Path]:
-    """An empty folder that becomes `out` if the block ends well. It lies in a hidden one beside `out`.
+    """An empty folder whose files go to `out` if the block ends without an error. The block must write a manifest.
 
-    What a killed export left there is cleared by the next one to the same `out`.
+    It lies in a hidden folder beside `out`. If an export is killed, the next one to the same `out` clears that.
     """
     work = out.with_name(f".{out.name}.export")
-    draft, old = work / "draft", work / "old"
-    work.mkdir(parents=True, exist_ok=True)
+    draft, replaced = work / "draft", work / "old"
+    with writing(out, REPEAT):
+        work.mkdir(parents=True, exist_ok=True)
     lock = FileLock(work / "lock")
     try:
         lock.acquire(timeout=0)
@@ -42,23 +73,51 @@ def staged(out: Path, overwrite: bool) -> Iterator[Path]:
         raise InputError(f"another export is writing {out}. Wait for it, or choose another OUT.") from None
 
     def clear() -> None:
-        if old.exists() and not out.exists():  # Stopped between the two renamings.
-            old.rename(out)
-        for folder in (draft, old):
+        for folder in (draft, replaced):
             shutil.rmtree(folder, ignore_errors=True)
 
     try:
         clear()
-        require_free(out, overwrite)
         draft.mkdir()
         yield draft
+        require_free(out, overwrite)
         with writing(out, REPEAT):
             flush(*filter(Path.is_file, draft.rglob("*")))
-        require_free(out, overwrite)
-        if out.exists():
-            out.rename(old)
-        draft.rename(out)
+            if out.exists():
+                _replace_files(out, draft, replaced)
+            else:
+                draft.rename(out)
     finally:
         clear()
         lock.release()
         shutil.rmtree(work, ignore_errors=True)
+
+
+def _replace_files(out: Path, draft: Path, replaced: Path) -> None:
+    """Move the earlier export's files from `out` to `replaced`, and those of `draft` to `out`. An error undoes it."""
+    found = Manifest.find(out)
+    earlier, new_files = found or Manifest(), set(Manifest.read(draft / MANIFEST).files)
+    editable = matching({*earlier.files, *new_files}, EDITABLE) if found else set()
+    edited = {name for name in editable if earlier.is_edited(out, name)}
+    _require_written_by_export(out, {*earlier.files, *new_files} - edited, earlier)
+    old_files = {name for name in {*earlier.files} - edited if (out / name).is_file() or (out / name).is_symlink()}
+    moves = [(out / name, replaced / name) for name in reversed(_in_moving_order(old_files))]
+    moves += [(draft / name, out / name) for name in _in_moving_order(new_files - edited)]
+    for name in sorted(edited & new_files):
+        if checksum(out / name) != checksum(draft / name):
+            warnings.warn(
+                f"{out / name} is kept, since it may have been edited. If it describes the earlier model, delete it "
+                "and export again.",
+                stacklevel=2,
+            )
+    with ExitStack() as undo:
+        for start, end in moves:
+            end.parent.mkdir(parents=True, exist_ok=True)
+            start.rename(end)  # On Windows this fails if a program has the file open.
+            undo.callback(end.rename, start)
+        undo.pop_all()
+
+
+def _in_moving_order(names: Collection[str]) -> list[str]:
+    """The manifest first and the config last. After a kill, no mixture loads, and `--overwrite` knows every file."""
+    return sorted(names, key=lambda name: (name != MANIFEST, name == CONFIG, name))

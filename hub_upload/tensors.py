@@ -27,6 +27,7 @@ class LazyTensor:
     dtype: torch.dtype
     shape: tuple[int, ...]
     load: Callable[[], torch.Tensor]
+    may_round: bool = False  # Whether its values were computed or cast, so that 16 bits may not hold them.
 
     @property
     def size(self) -> int:
@@ -80,11 +81,21 @@ def write_tensors(tensors: Mapping[str, LazyTensor], folder: Path, progress: Cal
         progress(f"Writing {shard}")
         with (folder / shard).open("wb") as file:
             file.write(_header(shard_tensors))
-            for tensor in shard_tensors.values():
-                file.write(tensor.rounded().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            for name, tensor in shard_tensors.items():
+                file.write(_checked(name, tensor).contiguous().reshape(-1).view(torch.uint8).numpy().data)
     if list(shards) != [SINGLE]:
         weight_map = {name: tensors[name].shard for name in sorted(tensors)}
         write_object(folder / INDEX, {"metadata": {"total_size": total_size(tensors)}, "weight_map": weight_map})
+
+
+def _checked(name: str, tensor: LazyTensor) -> torch.Tensor:
+    values = tensor.rounded()
+    if tensor.may_round and not values.isfinite().all():
+        raise InputError(
+            f"`{name}` gets values that are not finite in {tensor.dtype}. If the training diverged, export an earlier "
+            "checkpoint. If they are only too large, choose another `--dtype`."
+        )
+    return values
 
 
 def total_size(tensors: Mapping[str, LazyTensor]) -> int:

@@ -1,7 +1,7 @@
 """The settings and results of the training behind a source, as far as its folder has them."""
 
 import pickle
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +11,9 @@ from huggingface_hub.repocard_data import model_index_to_eval_results
 from ..utils.checkpoint_files import without_nones
 from .flatten import PACKAGE
 from .json_files import read_object
-from .source import ADAPTER_CONFIG, STATE, SourceModel, has_tag
+from .model_files import ADAPTER_CONFIG
+from .privacy import file_name
+from .source import STATE, SourceModel, has_tag, read_card_data
 
 _ADAPTER = {"r": "rank", "lora_alpha": "alpha", "lora_dropout": "dropout"}
 _ADAPTER |= {"use_rslora": "rsLoRA", "use_dora": "DoRA", "modules_to_save": "trained in full"}
@@ -26,7 +28,9 @@ _TRAINER = {
     "optim": "optimizer",
     "seed": "seed",
 }
-_NOT_SETTINGS = ("model", "full", "save_steps")
+# Of a run's settings, the card lists the numbers and these. Any other text may be a path, or come from the data.
+_PUBLIC_TEXTS = ("parts", "quantize", "dtype", "schedule", "metrics")
+_UNLISTED_NUMBERS = ("full", "save_steps", "sheet")
 _TIMINGS = ("runtime", "per_second", "preparation_time")
 
 
@@ -41,21 +45,23 @@ def training_settings(source: SourceModel) -> dict[str, Any]:
     if record is None:
         return facts
     settings = record.settings
-    facts |= {key: value for key, value in settings.items() if key not in _NOT_SETTINGS and (value or key == "seed")}
+    for key, value in settings.items():
+        is_public = key in _PUBLIC_TEXTS or (isinstance(value, int | float) and key not in _UNLISTED_NUMBERS)
+        if is_public and (value or key == "seed"):
+            facts[key] = value
     if method := settings.get("method"):
         facts["method"] = f"{method.upper()}, {way}"
     if rewards := settings.get("rewards"):
-        facts["rewards"] = [PureWindowsPath(name).name for name in rewards]
+        facts["rewards"] = list(map(file_name, rewards))
     files = {"data": record.data, "eval_data": record.eval_data}
-    # A file's name tells readers something, and its folder does not.
-    facts |= {key: PureWindowsPath(file["path"]).name for key, file in files.items() if file}
+    facts |= {key: file_name(file["path"]) for key, file in files.items() if file}
     facts |= {f"{kind}_examples": count for kind, count in record.rows.items() if count}
     return facts | {"trainable_parameters": record.trainable_parameters, "versions": record.versions}
 
 
 def training_results(source: SourceModel) -> dict[str, Any]:
     state = read_object(source.files.folder / STATE)
-    if not state:  # A checkpoint has its own, and the record's are those of the finished run.
+    if not state:  # A checkpoint has a state file. The record's results are those of the finished run.
         return without_nones(source.record.results or {}) if source.record else {}
     results = {"steps": state.get("global_step"), "epochs": state.get("epoch")}
     for entry in state.get("log_history", ()):
@@ -68,12 +74,14 @@ def training_results(source: SourceModel) -> dict[str, Any]:
 
 
 def eval_results(source: SourceModel) -> list[EvalResult]:
-    """The scores of `polyvlm train --metric`, for the card's `model-index`. An export's export keeps them."""
-    if has_tag(card := source.files.card_data(), PACKAGE) and not source.record and not source.is_adapter:
+    """The scores of `polyvlm train --metric`, for the card's `model-index`. Exporting an export again keeps them."""
+    if has_tag(card := read_card_data(source.files.folder), PACKAGE) and not source.record and not source.is_adapter:
         return model_index_to_eval_results(card["model-index"])[1] if card.get("model-index") else []
+    if source.trained_quantized:  # They are those of the adapter on other weights.
+        return []
     if source.record is None or not (file := source.record.eval_data or source.record.data):
         return []
-    results, data = training_results(source), PureWindowsPath(file["path"]).name
+    results, data = training_results(source), file_name(file["path"])
     names = [name for name in source.record.settings.get("metrics") or () if f"eval_{name}" in results]
     return [
         EvalResult("image-text-to-text", "custom", data, name, results[f"eval_{name}"], dataset_split="validation")
@@ -92,7 +100,7 @@ class _Inert:
 
 
 def _trainer_arguments(path: Path) -> dict[str, Any]:
-    """`Trainer` keeps its settings in a pickle. None of the code that it names is run."""
+    """`Trainer` keeps its settings in a pickle. This reads the public ones, and runs no code that the pickle names."""
     try:
         named = torch.serialization.get_unsafe_globals_in_checkpoint(path)
         with torch.serialization.safe_globals([(type("Inert", (_Inert,), {}), name) for name in named]):

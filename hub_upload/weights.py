@@ -18,15 +18,26 @@ from ..utils.errors import InputError
 from .dequantize import dequantize
 from .json_files import read_object
 from .lora import Adapter, Change
-from .source import CONFIG, SourceModel
-from .tensors import LazyTensor, read_tensors
+from .model_files import CONFIG
+from .source import SourceModel
+from .tensors import LazyTensor, read_tensors, total_size
+
+SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 
 
 class WeightPlan:
-    """A plan. Each tensor is read and computed when it is written."""
+    """The tensors to write. Each is read and computed only when it is written.
+
+    Attributes:
+        config: The export's config.
+        model: The model on the meta device, which knows the names and shapes of the tensors.
+        tensors: The tensors, by their names on disk.
+        slots: For each of those that the model loads, its place in the model.
+        rounded_to: The 16-bit type that was asked for, if any value is rounded to it.
+    """
 
     def __init__(self, source: SourceModel, dtype: torch.dtype | None, complete: bool) -> None:
-        """`complete` adds what the base has and a fully trained source lacks."""
+        """`dtype` None keeps every value. `complete` adds the base's tensors that a fully trained source lacks."""
         self.config = _read_config(source.weights)
         self._as_read = self.config.to_diff_dict()
         with torch.device("meta"):
@@ -48,10 +59,15 @@ class WeightPlan:
                 )
             if complete:
                 self._complete(source.layout, base)
+        added_head = self._merge(Adapter(source.files.folder, self.model)) if source.is_adapter else None
+        self.rounded_to: str | None = None
+        self._keeps_update = dtype is None and source.is_tuned and not self.quantization
         if dtype is not None:
             self._cast(dtype)
+        elif self._keeps_update:
+            self._widen()
         if source.is_adapter:
-            self._merge(Adapter(source.files.folder, self.model))
+            self._fit_embeddings(added_head)
 
     @property
     def quantization(self) -> str | None:
@@ -59,9 +75,22 @@ class WeightPlan:
         return method_of(getattr(self.config, "quantization_config", None))
 
     def changed_config(self) -> dict[str, Any] | None:
-        """The content of `config.json`, or None if the source's file still holds."""
+        """The content of `config.json`, or None if the source's file is still right."""
         content = self.config.to_diff_dict()
         return None if content == self._as_read else content
+
+    def describe_size(self) -> str | None:
+        """The line that says what keeping the update costs, if it costs anything."""
+        if not self._keeps_update or self.config.dtype != torch.float32:
+            return None
+        wide = [tensor for name, tensor in self.tensors.items() if name in self.slots and tensor.dtype == torch.float32]
+        size, loaded = total_size(self.tensors), 4 * sum(weight.numel() for weight in self.model.parameters())
+        narrow = size - sum(tensor.size for tensor in wide) // 2
+        return (
+            f"To keep the update, {len(wide)} of {len(self.tensors)} tensors are stored in float32, and the model "
+            f"loads in float32. It takes {_in_units(size)} on disk and {_in_units(loaded)} in memory. With `--dtype "
+            f"bfloat16` that is {_in_units(narrow)} and {_in_units(loaded // 2)}, but part of the update rounds away."
+        )
 
     def _stored_name(self, name: str) -> str | None:
         return next((stored for stored, slot in self.slots.items() if slot.name == name), None)
@@ -73,14 +102,14 @@ class WeightPlan:
             raise InputError(f"{folder} lacks {len(missing)} weights, such as `{missing[0]}`. Get a complete copy.")
 
     def _complete(self, folder: Path, config: PreTrainedConfig) -> None:
-        """Take the base's shards, and its tensors for the parts that were not loaded in training."""
+        """Use the base's shards, and add its tensors for the parts that training did not load."""
         base = read_tensors(folder)
         if getattr(config, "quantization_config", None) and not self.quantization:
             base = dequantize(base, config)
         slots = find_slots(self.model, base)
         last = max(tensor.shard for tensor in base.values())
         trained = {key: replace(t, shard=base[key].shard if key in base else last) for key, t in self.tensors.items()}
-        modules = {name.rpartition(".weight")[0] for name in slots} - {""}  # Their scales are not to come along.
+        modules = {name.rpartition(".weight")[0] for name in slots} - {""}  # The scales of these are left out.
         skipped = {
             name: tensor
             for name, tensor in base.items()
@@ -91,7 +120,7 @@ class WeightPlan:
         if heads and self._stored_name(self._head) is None:
             self._store_head(heads[0])
         self.config.modalities = config.modalities
-        vars(self.config).pop("auto_map", None)  # The code is the base's too.
+        vars(self.config).pop("auto_map", None)  # The authors' code also comes from the base.
         if hasattr(config, "auto_map"):
             self.config.auto_map = config.auto_map
 
@@ -103,26 +132,50 @@ class WeightPlan:
     def _cast(self, dtype: torch.dtype) -> None:
         kept = self.model._get_dtype_plan(dtype)  # The weights that loading would keep in float32.
         for stored, slot in self.slots.items():
-            if self.tensors[stored].dtype.is_floating_point and not any(part in slot.name for part in kept):
-                self.tensors[stored] = replace(self.tensors[stored], dtype=dtype)
+            tensor = self.tensors[stored]
+            if any(part in slot.name for part in kept):
+                self.tensors[stored] = replace(tensor, dtype=torch.float32) if tensor.may_round else tensor
+            elif tensor.dtype.is_floating_point:
+                rounds = dtype in SIXTEEN_BITS and (tensor.may_round or tensor.dtype != dtype)
+                self.tensors[stored] = replace(tensor, dtype=dtype, may_round=tensor.may_round or rounds)
+                if rounds:
+                    self.rounded_to = str(dtype).removeprefix("torch.")
+        self._set_config_dtype(dtype)
+
+    def _widen(self) -> None:
+        """Store in float32 what 16 bits would round, and make float32 the type in which the model loads by default."""
+        changed = [stored for stored in self.slots if self.tensors[stored].may_round]
+        for stored in changed:
+            self.tensors[stored] = replace(self.tensors[stored], dtype=torch.float32)
+        has_sixteen_bits = any(self.tensors[stored].dtype in SIXTEEN_BITS for stored in self.slots)
+        # Without a type in the config, `from_pretrained` takes that of the first tensor.
+        loads_rounded = self.config.dtype in SIXTEEN_BITS or has_sixteen_bits
+        if loads_rounded and (changed or not has_sixteen_bits):
+            self._set_config_dtype(torch.float32)
+
+    def _set_config_dtype(self, dtype: torch.dtype) -> None:
         for config in (self.config, *(getattr(self.config, name) for name in self.config.sub_configs)):
             config.dtype = dtype
 
-    def _merge(self, adapter: Adapter) -> None:
-        tied = self.config.tie_word_embeddings and not adapter.changes.keys().isdisjoint((self._head, self._embeddings))
-        added = None
-        if tied:
-            adapter.share_tied(self._head, self._embeddings)
+    def _merge(self, adapter: Adapter) -> str | None:
+        """Returns the name of the tensor that a tied head got for the merge, if it got one."""
+        pair, added_head = (self._head, self._embeddings), None
+        if self.config.tie_word_embeddings and not adapter.changes.keys().isdisjoint(pair):
+            adapter.share_tied(*pair)
             if self._stored_name(self._head) is None:
-                [added] = revert_weight_conversion(self.model, {self._head: self.model.lm_head.weight})
-                self._store_head(added)
+                [added_head] = revert_weight_conversion(self.model, {self._head: self.model.lm_head.weight})
+                self._store_head(added_head)
         for stored, slot in self.slots.items():
             if change := adapter.changes.get(slot.name):
                 tensor = self.tensors[stored]
                 shape = tensor.shape if change.replacement is None else tuple(slot.cut(change.replacement).shape)
                 shape = (change.length(shape[0]), *shape[1:]) if change.rows else shape
-                self.tensors[stored] = replace(tensor, shape=shape, load=partial(_merged, stored, tensor, change, slot))
+                load = partial(_merged, tensor, change, slot)
+                self.tensors[stored] = replace(tensor, shape=shape, load=load, may_round=tensor.dtype.is_floating_point)
+        return added_head
 
+    def _fit_embeddings(self, added_head: str | None) -> None:
+        """Give the config the merged vocabulary's size, and untie the head if it now differs from the embeddings."""
         head, embeddings = (self.tensors.get(self._stored_name(name) or "") for name in (self._head, self._embeddings))
         if head is None or embeddings is None:
             return
@@ -133,20 +186,18 @@ class WeightPlan:
             )
         text = self.config.get_text_config()
         text.vocab_size = head.shape[0]
-        if tied and not torch.equal(head.rounded(), embeddings.rounded()):
+        if self.config.tie_word_embeddings and head.may_round and not head.rounded().equal(embeddings.rounded()):
             self.config.tie_word_embeddings = text.tie_word_embeddings = False
-        elif added:
-            del self.tensors[added], self.slots[added]
+        elif added_head:
+            del self.tensors[added_head], self.slots[added_head]
 
 
-def _merged(stored: str, tensor: LazyTensor, change: Change, slot: Slot) -> torch.Tensor:
-    merged = change.apply(tensor.load(), slot).to(tensor.dtype)
-    if not merged.isfinite().all():
-        raise InputError(
-            f"merging gives `{stored}` values that are not finite in {tensor.dtype}. The training may have diverged; "
-            "export an earlier checkpoint."
-        )
-    return merged
+def _merged(tensor: LazyTensor, change: Change, slot: Slot) -> torch.Tensor:
+    return change.apply(tensor.load(), slot)
+
+
+def _in_units(size: int) -> str:
+    return f"{size / 1e9:.2f} GB" if size >= 1e8 else f"{size / 1e6:.2f} MB"
 
 
 def _read_config(folder: Path) -> MultimodalConfig:

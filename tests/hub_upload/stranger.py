@@ -47,6 +47,11 @@ def golden(folder, cases, cwd):
     return seen
 
 
+def inputs(folder, conversations):
+    processor = AutoProcessor.from_pretrained(folder, **TRUST)
+    return [dict(encode(processor, messages)) for messages in conversations]
+
+
 def tune_and_save(folder, saved):
     """One step of LoRA, merged and saved; then the logits before, after, and from the saved folder."""
     model, processor = load(folder)

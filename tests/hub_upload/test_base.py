@@ -10,6 +10,8 @@ from safetensors import safe_open
 from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer
 
 from polyvlm import lora_config
+from polyvlm.hub_upload.manifest import MANIFEST
+from polyvlm.hub_upload.model_files import named_code
 
 from ..helpers import assert_close, encode, image, pil_image, tensors_in, user
 from ..properties.test_01_official_in import GOLDENS
@@ -24,14 +26,17 @@ def release(shared, name, folder):
     shutil.copytree(shared / "goldens" / name / "checkpoint", folder, copy_function=shutil.copyfile)
     folder.chmod(0o755)
     (folder / "assets").mkdir()
-    for file in ("LICENSE", "spk_dict.pt", "modeling_authors.py", "assets/notes.txt"):
+    code = named_code(folder / "config.json")
+    for file in ("LICENSE", "spk_dict.pt", "assets/Vocos.pt", *(["resampler.py"] if code else [])):
         (folder / file).write_text(f"# {file}")
+    for file in code:
+        (folder / file).write_text("from .resampler import Resampler")
     return folder
 
 
 def layout(folder):
     """Each side file's content, and each shard's names, types and shapes."""
-    files = {name: body for name, body in contents(folder).items() if name != "README.md"}
+    files = {name: body for name, body in contents(folder).items() if name not in ("README.md", MANIFEST)}
     for shard in folder.glob("*.safetensors"):
         with safe_open(shard, "pt") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
@@ -48,9 +53,14 @@ def test_a_tuned_golden_has_the_layout_of_its_base(name, shared, tmp_path):
     tune(model, lora_config(model, r=2), tmp_path / "adapter")
     AutoProcessor.from_pretrained(base).save_pretrained(tmp_path / "adapter")
     out = export(tmp_path / "adapter", tmp_path / "out", "base")
-    assert layout(out) == layout(base)
     before, after = tensors_in(base), tensors_in(out)
-    changed = {key for key in before if not torch.equal(before[key], after[key])}
+    changed = {key for key in before if not torch.equal(before[key].float(), after[key].float())}
+    written, expected = layout(out), layout(base)
+    written.pop("task.json", None)  # Omni's says that it hears videos.
+    for shard in base.glob("*.safetensors"):
+        expected[shard.name] |= {key: ("F32", list(before[key].shape)) for key in changed & expected[shard.name].keys()}
+    assert json.loads(written.pop("config.json")).keys() == json.loads(expected.pop("config.json")).keys()
+    assert written == expected
     assert len(changed) == len(tensors_in(tmp_path / "adapter")) // 2
     assert not any(key.startswith(("talker.", "token2wav.", "mtp.", "vision", "vpm.")) for key in changed)
 
@@ -90,6 +100,7 @@ def test_a_fully_trained_model_gets_back_what_saving_left_out(name, shared, tmp_
     written, expected = layout(out), layout(base)
     for file in ("config.json", "generation_config.json"):
         assert json.loads(written.pop(file)).keys() >= json.loads(expected.pop(file)).keys() - {"_from_model_config"}
+    written.pop("task.json", None)  # Omni's says that it hears videos.
     assert written == expected
     torch.testing.assert_close(tensors_in(out), tensors_in(base) | tensors_in(tmp_path / "trained"), atol=0, rtol=0)
 

@@ -11,13 +11,26 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoProcessor, BitsAndBytesConfig
 
-from ..helpers import assert_close, encode, pil_image, read_json, user
+from polyvlm import ChatCollator
+from polyvlm.loading.load import load_processor
+from polyvlm.processors.core.task import Task
+
+from ..helpers import assert_close, encode, pil_image, read_json, reply, user
 from ..properties.test_01_official_in import GOLDENS, arguments
 from .common import contents, export, logits_of, snippet
 from .hub import serving
 
 VARIANTS = [*GOLDENS, "deepseek-v4-vision:-fp8"]
 FAMILIES = ["llava-onevision", "minicpm-v-4.5", "intern-s1-moe", "qwen2.5-omni", "deepseek-v4-vision"]
+# A run's options for each family. Omni's run says nothing of a video's audio, and so trained with it.
+OPTIONS = {
+    "llava-onevision": {"do_image_splitting": False, "num_frames": 2},
+    "minicpm-v-4.5": {"max_slice_nums": 1, "num_frames": 2, "enable_thinking": True},
+    "intern-s1-mini": {"max_patches": 1, "num_frames": 2, "enable_thinking": False},
+    "qwen2.5-omni": {"max_pixels": 6 * 28 * 28, "num_frames": 2},
+    "deepseek-v4-vision": {"thinking_mode": "thinking"},
+    "smolvlm": {"max_image_size": {"longest_edge": 16}, "do_image_splitting": False, "num_frames": 2},
+}
 
 
 class Stranger:
@@ -45,6 +58,15 @@ def stranger(shared, checkpoints, tmp_path_factory):
         jobs[f"saved {name}"] = ("tune_and_save", name, f"saved/{name}")
         jobs[f"four-bit {name}"] = ("four_bit", name)
         jobs[f"others {name}"] = ("other_classes", name)
+    for name, options in OPTIONS.items():
+        tiny, run = checkpoints(name), folder / f"run {name}"
+        tiny.model.save_pretrained(run)
+        task = Task(prompt="Describe it.", system="Be brief.", processor_kwargs=options)
+        tiny.processor.with_task(task).save_pretrained(run)
+        media = {"image": folder / "image.jpg", "video": shared / "media/snd.mp4"}
+        chats = [[user({"type": kind, "path": str(path)})] for kind, path in media.items() if kind in tiny.modalities]
+        jobs[f"task {name}"] = ("inputs", str(export(run, folder / f"task {name}")), chats)
+    jobs["snippet with a task"] = ("run", snippet(folder / "task smolvlm").replace("video.mp4", str(media["video"])))
     # What `save_pretrained` wrote has other files than a release, and here it comes from a hub.
     resaved = export(checkpoints("minicpm-v-2.6").folder, folder / "resaved")
     jobs["chat"] = ("chat", "minicpm-v-4.5")
@@ -78,9 +100,23 @@ def test_bundled_exports_work_without_polyvlm(stranger, shared, subtests, tmp_pa
         for compare in (lora_and_saving, four_bit, other_classes):
             with subtests.test(f"{compare.__name__} {name}"):
                 compare(stranger, name, tmp_path / name)
-    for name in ("snippet", "from the hub", "chat"):
+    for name in OPTIONS:
+        with subtests.test(f"task {name}"):
+            inputs_of_training(stranger, name)
+    for name in ("snippet", "snippet with a task", "from the hub", "chat"):
         with subtests.test(name):
             assert stranger[name].strip()
+
+
+def inputs_of_training(stranger, name):
+    collator = ChatCollator(load_processor(str(stranger.folder / f"run {name}")))
+    *_, chats = read_json(stranger.folder / "jobs.json")[f"task {name}"]
+    for messages, seen in zip(chats, stranger[f"task {name}"], strict=True):
+        batch = collator([{"messages": [*messages, reply("Yes")]}])
+        length = int((batch.pop("labels")[0] != -100).nonzero()[0])
+        per_token = ("input_ids", "attention_mask", "mm_token_type_ids")
+        expected = {key: value[:, :length] if key in per_token else value for key, value in batch.items()}
+        torch.testing.assert_close(seen, expected, atol=0, rtol=0)
 
 
 def lora_and_saving(stranger, name, out):

@@ -14,7 +14,7 @@ from polyvlm import ChatCollator, lora_config
 from polyvlm.cli.main import main
 
 from ..helpers import read_json, tensors_in
-from .common import contents, export, snippet, tune
+from .common import contents, export, names_in, snippet, stored_run, tune
 
 pytestmark = pytest.mark.slow
 
@@ -35,6 +35,7 @@ def base_with_card(tiny, folder, **metadata):
 def assert_private(out, tmp_path):
     for name, body in contents(out).items():
         assert SECRET.encode() not in body, name
+        assert b"hunter2" not in body, name
         assert str(tmp_path.parent).encode() not in body, name
 
 
@@ -89,7 +90,7 @@ def test_a_run_of_the_train_command(onevision, tmp_path):
     card, results = card_of(out), read_json(tmp_path / "run/training.json")["results"]
     for line in ("learning rate: `0.0123`", "training examples: `3`", f"eval loss: `{results['eval_loss']:.4g}`"):
         assert f"- {line}\n" in card.text
-    assert {name for name in contents(out) if not name.endswith(".py")} == contents(base).keys()
+    assert names_in(out) == {*names_in(base), "task.json"}
     assert_private(out, tmp_path)
 
     assert (card.data.license, card.data.license_name) == ("other", " ".join(MARKUP.split()))
@@ -121,7 +122,7 @@ def test_the_folder_of_a_stock_trainer(onevision, with_lora, tmp_path):
         f"loss: `{trainer.state.log_history[1]['loss']:.4g}`",
     ):
         assert f"- {line}\n" in card_of(out).text
-    assert contents(out).keys() == {*contents(onevision.folder), "README.md"}
+    assert names_in(out) == names_in(onevision.folder)
     (model.merge_and_unload() if with_lora else model).save_pretrained(tmp_path / "last")
     torch.testing.assert_close(tensors_in(out), tensors_in(tmp_path / "last"))
     assert_private(out, tmp_path)
@@ -132,6 +133,7 @@ def test_configs_lose_local_paths_and_tokens(onevision, code, tmp_path):
     source = shutil.copytree(onevision.folder, tmp_path / "source")
     (source / ".env").write_text(SECRET)
     config = read_json(source / "config.json") | {"_name_or_path": str(source), "token": SECRET, "note": "and/or"}
+    config["mirror"] = "https://ann:hunter2@example.org/model?signature=hunter2"
     config["vision_config"] |= {"_name_or_path": "google/siglip", "tower": str(tmp_path / "tower")}
     (source / "config.json").write_text(json.dumps(config))
     tokenizer = read_json(source / "tokenizer_config.json") | {"special_tokens_map_file": str(tmp_path / "map.json")}
@@ -141,3 +143,21 @@ def test_configs_lose_local_paths_and_tokens(onevision, code, tmp_path):
     written = read_json(out / "config.json")
     assert written.keys() - {"auto_map"} == config.keys()
     assert (written["note"], written["vision_config"]["_name_or_path"]) == ("and/or", "google/siglip")
+
+
+@pytest.mark.parametrize(
+    ("location", "shown"),
+    [
+        ("https://ann:hunter2@example.org/private/data.csv?key=a/hunter2#hunter2", "data.csv"),
+        ("https://ann:hunter2@example.org", "example.org"),
+        ("C:\\Users\\hunter2\\data.csv", "data.csv"),
+    ],
+)
+def test_a_runs_data_and_settings_reveal_no_location(onevision, location, shown, tmp_path):
+    settings = {"rank": 2, "metrics": ["exact"], "rewards": [f"{tmp_path}/rewards.py:short"], "later": "ann/hunter2"}
+    run = stored_run(onevision, tmp_path / "run", settings, data={"path": location, "sha256": ""})
+    out = export(run, tmp_path / "out")
+    assert_private(out, tmp_path)
+    assert card_of(out).data.eval_results[0].dataset_name == shown
+    assert f"- data: `{shown}`" in card_of(out).text
+    assert "`rewards.py:short`" in card_of(out).text

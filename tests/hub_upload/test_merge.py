@@ -149,7 +149,8 @@ def test_sixteen_bit_weights_are_rounded_once(shared, tmp_path):
     tuned = tune(model, lora_config(model, ["language", "experts"], r=2), tmp_path / "adapter")
     tuned.merge_and_unload().save_pretrained(tmp_path / "exact")
     exact = tensors_in(tmp_path / "exact")
-    narrow = tensors_in(export(tmp_path / "adapter", tmp_path / "narrow", check=True))
+    with pytest.warns(UserWarning, match="Rounding"):
+        narrow = tensors_in(export(tmp_path / "adapter", tmp_path / "narrow", dtype="bfloat16"))
     wide = tensors_in(export(tmp_path / "adapter", tmp_path / "wide", dtype=torch.float32))
     torch.testing.assert_close(wide, exact, atol=1e-6, rtol=0)
     torch.testing.assert_close(narrow, {name: value.bfloat16() for name, value in wide.items()}, atol=0, rtol=0)
@@ -166,9 +167,9 @@ def test_fp8_and_fp4_are_restored_before_merging(shared, tmp_path):
     assert {value.dtype for value in tensors.values()} == {torch.bfloat16, torch.float32, torch.int64}
     assert read_json(out / "config.json") == {
         k: config[k] for k in config.keys() - {"quantization_config", "expert_dtype"}
-    }
+    } | {"torch_dtype": "float32"}
     expected = tuned(**encode(AutoProcessor.from_pretrained(base), QUESTION)).logits
-    assert_close(logits_of(export(tmp_path / "adapter", tmp_path / "wide", dtype="float32"), QUESTION), expected)
+    assert_close(logits_of(out, QUESTION), expected)
 
 
 @pytest.mark.parametrize(

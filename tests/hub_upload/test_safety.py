@@ -1,10 +1,12 @@
 """OUT appears whole or not at all, the source stays as it is, and a wrong export does not pass its check."""
 
+import errno
 import multiprocessing
 import os
 import resource
 import shutil
 import signal
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -15,9 +17,10 @@ from safetensors.torch import load_file, save_file
 from polyvlm import InputError, lora_config
 from polyvlm.cli.main import main
 from polyvlm.hub_upload import lora, tensors
+from polyvlm.hub_upload.manifest import MANIFEST
 
 from ..helpers import read_json
-from .common import contents, export, tune
+from .common import contents, export, stored_run, tune
 
 
 @pytest.fixture
@@ -139,6 +142,81 @@ def test_what_out_may_be(source, tmp_path):
     expected = contents(export(source, tmp_path / "empty")).keys()
     for name in ("first", "second"):
         assert contents(export(source, source / name)).keys() == expected
+
+
+def test_only_a_models_files_are_exported(source, tmp_path):
+    expected = contents(export(source, tmp_path / "clean", "base")).keys()
+    others = ["customers.csv", "scores/report.html", "tokenizer_notes.md", "LICENSE_PLATES.csv", "train.py"]
+    for name in (*others, "assets/scan.png", "my_config.json", "model-old.safetensors", "v1/config.json"):
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text("Mine")
+    lines = []
+    assert contents(export(source, tmp_path / "out", "base", progress=lines.append)).keys() == expected
+    assert any(line.startswith("Left out:") and "customers.csv" in line for line in lines)
+    assert b"Mine" not in contents(export(source, tmp_path / "bundled")).values()
+
+
+@pytest.mark.parametrize("has_manifest", [True, False], ids=["this release", "an earlier release"])
+def test_overwriting_keeps_what_the_user_added_or_edited(source, has_manifest, tmp_path):
+    expected = contents(export(source, tmp_path / "clean/out", "base"))
+    out = export(source, tmp_path / "out")
+    mine = {"notes.txt": b"Mine", "scores/report.html": b"Mine", "app.py": b"Mine", "LICENSE": b"Mine"}
+    mine["README.md"] = (out / "README.md").read_bytes() + b"More"
+    for name, body in mine.items():
+        (out / name).parent.mkdir(exist_ok=True)
+        (out / name).write_bytes(body)
+    if not has_manifest:
+        (out / MANIFEST).unlink()
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="README.md is kept"):
+            assert contents(export(source, out, "base", overwrite=True)) == expected | mine
+
+
+def test_overwriting_replaces_no_other_model_and_no_input(onevision, source, tmp_path):
+    earlier = export(source, tmp_path / "earlier", "base")
+    for name in ("data", "notes", "linked"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "data/train.csv").write_text("Mine")
+    (tmp_path / "notes/README.md").write_text("Mine")
+    (tmp_path / "link").symlink_to(tmp_path / "data")
+    for file in earlier.iterdir():
+        (tmp_path / "linked" / file.name).symlink_to(file)
+    run = stored_run(onevision, tmp_path / "run", data={"path": str(tmp_path / "data/train.csv"), "sha256": ""})
+    further = stored_run(onevision, tmp_path / "further", base_model=str(earlier))
+    before = contents(tmp_path)
+    for model, out, message in (
+        (run, "data", "must not replace"),
+        (run, "link", "must not replace"),
+        (further, "earlier", "must not replace"),
+        (tmp_path / "linked", "earlier", "must not replace"),
+        (run, "source", "no export wrote"),
+        (source, "run", "no export wrote"),
+        (source, "notes", "README.md, which no export wrote"),
+    ):
+        with pytest.raises(InputError, match=message):
+            export(model, tmp_path / out, "base", overwrite=True)
+    assert contents(tmp_path) == before
+
+
+def test_a_file_that_is_in_use_leaves_the_earlier_export_whole(source, tmp_path, monkeypatch):
+    """Windows renames no file that a program has open, replaces none by renaming, and has no `is_mount` in 3.11."""
+    rename = Path.rename
+
+    def rename_as_on_windows(path, target):
+        if os.path.lexists(target) or path in in_use:
+            raise PermissionError(errno.EACCES, "The process cannot access the file")
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", rename_as_on_windows)
+    monkeypatch.delattr(Path, "is_mount")
+    in_use = [tmp_path / "out/model.safetensors"]
+    (tmp_path / "out").mkdir()
+    before = contents(export(source, tmp_path / "out"))
+    with pytest.raises(OSError, match="cannot access"):
+        export(source, tmp_path / "out", "base", overwrite=True)
+    assert contents(tmp_path / "out") == before
+    in_use.clear()
+    assert not list(export(source, tmp_path / "out", "base", overwrite=True).glob("*.py"))
 
 
 def drop_a_tensor(folder):

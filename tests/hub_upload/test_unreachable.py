@@ -1,11 +1,6 @@
 """A hub that cannot be reached is never taken for one that lacks a file."""
 
 import json
-import os
-import shlex
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
@@ -65,18 +60,3 @@ def test_what_is_in_the_cache_loads(go_offline, minicpm, fetch, name):
     fetch(name)
     go_offline()
     assert polyvlm.load(name)[0].generation_config.eos_token_id == minicpm.model.generation_config.eos_token_id
-
-
-@pytest.mark.slow
-def test_the_command_that_retries_an_upload_removes_the_earlier_model(hub, minicpm, tmp_path):
-    hub.add(
-        "me/model", {"model-00001-of-00002.safetensors": b"old", "adapter_config.json": b"{}", "notes": b"mine"}, True
-    )
-    hub.refuses_blobs = True
-    with pytest.raises(OSError, match="to try again") as failure:
-        polyvlm.export(minicpm.folder, tmp_path / "out", check=False, push="me/model")
-    hub.refuses_blobs = False
-    program, *arguments = shlex.split(str(failure.value).split("`")[-2])
-    environment = os.environ | {"HF_HUB_DISABLE_XET": "1"}
-    subprocess.run([Path(sys.executable).with_name(program), *arguments], env=environment, check=True)
-    assert hub.files["me/model"].keys() == {"notes", *files_of(tmp_path / "out")}

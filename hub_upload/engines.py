@@ -1,0 +1,131 @@
+"""The task for programs that do not read task.json, such as vLLM and transformers' own processors.
+
+It is written into the chat template and the image processor's settings as far as these can hold it, and is also
+spelled out as those programs' arguments.
+"""
+
+import json
+import re
+import shlex
+from collections.abc import Mapping
+from inspect import get_annotations
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..processors.core.options import AUDIO_FLAGS, TEXT_OPTIONS, VIDEO_OPTIONS
+from ..processors.core.processor import MultimodalProcessor
+from ..utils.checkpoint_files import without_nones
+from .json_files import read_object, write_object
+
+# polyvlm's processors apply the task themselves and define this variable, so that an argument can override the task.
+_TASK_LINE_START = "{% if task_applied is not defined %}"
+_TASK_LINE = re.compile(rf"\A{re.escape(_TASK_LINE_START)}.*\n")
+
+
+class Instruction(NamedTuple):
+    """A sentence, and the code that it introduces."""
+
+    text: str
+    code: str
+
+
+def write_template(processor: MultimodalProcessor, out: Path, with_task: bool) -> None:
+    """Put a line that applies the task before the chat template in `out`, in the place of an earlier export's line."""
+    source = processor.sort_arguments()[0].source
+    template = (_task_line(processor) if with_task else "") + _TASK_LINE.sub("", source)
+    if template == source and not (with_task and "chat_template" in processor.task.processor_kwargs):
+        return
+    if (out / "chat_template.json").exists():
+        write_object(out / "chat_template.json", {"chat_template": template})
+    if (out / "chat_template.jinja").exists() or not (out / "chat_template.json").exists():
+        (out / "chat_template.jinja").write_text(template, encoding="utf-8", newline="\n")
+
+
+def _task_line(processor: MultimodalProcessor) -> str:
+    """Jinja reads Python's literals, and `repr` keeps each on one line."""
+    statements = [
+        f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}"
+        for name, value in _template_variables(processor).items()
+    ]
+    if system := processor.task.system:
+        message = {"role": "system", "content": processor.template_content([system])}
+        statements.append(
+            "{% if not messages | selectattr('role', 'in', ['system', 'developer']) | list %}"
+            f"{{% set messages = [{message!r}] + messages %}}{{% endif %}}"
+        )
+    return f"{_TASK_LINE_START}{''.join(statements)}{{% endif %}}\n" if statements else ""
+
+
+def _template_variables(processor: MultimodalProcessor) -> dict[str, Any]:
+    """The task's variables, and the family's defaults that the template does not have itself."""
+    if not processor.task:
+        return {}
+    template = processor.sort_arguments()[0]
+    variables = {**processor.template_defaults(), **template.variables}
+    return {name: value for name, value in variables.items() if template.reads(name)}
+
+
+def write_image_settings(processor: MultimodalProcessor, saved: MultimodalProcessor, out: Path) -> None:
+    """Make the task's image options the defaults of the files in `out`, from which `saved` was read without them."""
+    if not (options := _image_options(processor)):
+        return
+    before = saved.to_dict()  # SmolVLM's number of tokens per tile follows from the options.
+    derived = {key: value for key, value in processor.to_dict().items() if key in before and value != before[key]}
+    derived.pop("image_processor", None)
+    if settings := read_object(out / "preprocessor_config.json"):
+        write_object(out / "preprocessor_config.json", settings | options)
+    if settings := read_object(out / "processor_config.json"):
+        if "image_processor" in settings:
+            derived["image_processor"] = settings["image_processor"] | options
+        write_object(out / "processor_config.json", settings | derived)
+
+
+def _image_options(processor: MultimodalProcessor) -> dict[str, Any]:
+    """The task's options that the image processor has as settings."""
+    if not (options := processor.sort_arguments()[2]):
+        return {}
+    images = processor.image_processor
+    known = {*images.to_dict(), *get_annotations(getattr(images, "valid_kwargs", dict))}
+    return {name: value for name, value in options.items() if name in known}
+
+
+def instructions(processor: MultimodalProcessor, name: str, float32: bool) -> list[Instruction]:
+    """How to ask the model `name` in vLLM and in transformers as its task says. `float32` is for its weights."""
+    task, (template, _, options) = processor.task, processor.sort_arguments()
+    images, variables = _image_options(processor), _template_variables(processor)
+    frames = {name: options[name] for name in VIDEO_OPTIONS if name in options}
+    hears = any(map(options.get, AUDIO_FLAGS))
+    text_options = {name: value for name, value in task.processor_kwargs.items() if name in TEXT_OPTIONS}
+    keywords = images | frames | text_options | variables | ({"load_audio_from_video": True} if hears else {})
+
+    if template.reads("thinking_mode"):  # vLLM writes DeepSeek's prompt itself, and thinks unless it is told not to.
+        thinks = variables.get("thinking_mode") == "thinking" or bool(variables.get("thinking"))
+        variables = {"enable_thinking": thinks} | variables
+    if not frames.pop("do_sample_frames", True):
+        frames = {"num_frames": -1}
+    flags = {
+        "--mm-processor-kwargs": images | ({"use_audio_in_video": True} if hears else {}),
+        "--media-io-kwargs": {"video": frames} if frames else {},
+        "--default-chat-template-kwargs": variables,
+    }
+    # By default vLLM rounds float32 weights to 16 bits.
+    command = ["vllm", "serve", name, *(["--dtype", "float32"] if float32 else [])]
+    command += [part for flag, value in flags.items() if value for part in (flag, _json(value))]
+
+    found = [Instruction("Serve it in vLLM with", shlex.join(command))]
+    if constraint := without_nones({"json": task.schema, "choice": task.choices}):
+        found.append(
+            Instruction("To constrain its replies, add to each request", _json({"structured_outputs": constraint}))
+        )
+    if keywords:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in keywords.items())
+        found.append(Instruction("With transformers' or the authors' processor, pass `apply_chat_template`", arguments))
+    if others := {name: options[name] for name in options.keys() - {*images, *VIDEO_OPTIONS, *AUDIO_FLAGS}}:
+        found.append(
+            Instruction("Neither has a counterpart of these options, so inputs can differ there", _json(others))
+        )
+    return found
+
+
+def _json(value: Mapping[str, object]) -> str:
+    return json.dumps(value, ensure_ascii=False)
