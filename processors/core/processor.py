@@ -16,8 +16,8 @@ from ...configs.base import MultimodalConfig, count_name
 from ...utils.checkpoint_files import read_json, without_nones
 from ...utils.errors import InputError, located
 from ..media.image import load_image
-from ..media.sampling import Timeline, check_sampling, every_frame
-from ..media.video import Video, holds_frames, read_video
+from ..media.sampling import Timeline
+from ..media.video import Video, read_video
 from .budget import Budget
 from .documents import expand_documents
 from .marks import protect
@@ -102,17 +102,12 @@ class MultimodalProcessor(ProcessorMixin):
         return [part if isinstance(part, str) else prepared(part) for part in parts]
 
     def pick_frames(self, timeline: Timeline, options: Options) -> list[int]:
-        """The frames to take from a video file when no sampling is asked for. They must be bounded in number."""
-        return timeline.spread(MAX_FRAMES)
+        """The frames to take from a video file unless `num_frames` is given. Without `fps`, bound their number."""
+        return timeline.every(options["fps"]) if "fps" in options else timeline.spread(MAX_FRAMES)
 
     def count_tokens(self, media: Media, options: Options) -> int:
         """A lower bound on the placeholders of loaded `media`, computed without preparing its tensors."""
         return 0
-
-    @property
-    def picks_frames_by_rate(self) -> bool:
-        """Whether `pick_frames` also decides what `fps` means for a file."""
-        return False
 
     @classmethod
     def read_settings(cls, config: Any) -> dict[str, Any]:
@@ -163,12 +158,8 @@ class MultimodalProcessor(ProcessorMixin):
     def load_frames(self, media: Media, options: Options) -> Video:
         read = partial(read_video, media.source, may_shrink=options.keys().isdisjoint(self.detail_options))
         if not options.get("do_sample_frames", True):
-            return read(None, None, every_frame)
-        num_frames, fps = options.get("num_frames"), options.get("fps")
-        if self.picks_frames_by_rate and not holds_frames(media.source):
-            check_sampling(num_frames, fps)
-            fps = None
-        return read(num_frames, fps, lambda timeline: self.pick_frames(timeline, options))
+            return read(None, None)
+        return read(options.get("num_frames"), options.get("fps"), partial(self.pick_frames, options=options))
 
     # The interface of transformers' processors.
 

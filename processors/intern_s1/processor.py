@@ -30,7 +30,6 @@ class InternS1Processor(MultimodalProcessor):
         "video": ("pixel_values_videos", "video_num_frames"),
     }
     preprocessor_options = ("min_patches", "max_patches", *PIXEL_OPTIONS)
-    picks_frames_by_rate = True
 
     def __init__(
         self,

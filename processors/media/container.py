@@ -37,8 +37,7 @@ def open_stream(file: SourceFile, kind: Literal["video", "audio"]) -> Iterator[t
     try:
         # Without a protocol, a playlist cannot make FFmpeg open other files or addresses.
         options = {"protocol_whitelist": "none", "flv_full_metadata": "1", **guard}
-        reader: Any = _Reader(file)
-        with av.open(reader, "r", options=options, metadata_errors="replace") as container:
+        with av.open(SourceFile(file.file, file.source), "r", options=options, metadata_errors="replace") as container:
             # FFmpeg finds a stream of JPEGs in any file that holds one.
             if container.format.name == "mjpeg" and file.read_at(0, 2) != b"\xff\xd8":
                 raise InputError(UNKNOWN_FORMAT)
@@ -70,25 +69,3 @@ def main_stream(container: "InputContainer", kind: Literal["video", "audio"]) ->
 def unit_of(stream: "Stream") -> Fraction:
     """The seconds of one step of the stream's timestamps."""
     return stream.time_base or Fraction(1)
-
-
-class _Reader:
-    """Reads `file` and keeps a separate position, since other code reads the same file in between."""
-
-    def __init__(self, file: SourceFile) -> None:
-        self.file, self.position = file, 0
-
-    def read(self, size: int) -> bytes:
-        content = self.file.read_at(self.position, size)
-        self.position += len(content)
-        return content
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        position = offset + (0, self.position, self.file.size)[whence]
-        if position < 0:
-            return -1
-        self.position = position
-        return position
-
-    def tell(self) -> int:
-        return self.position

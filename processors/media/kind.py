@@ -9,15 +9,18 @@ from .image import open_image, pillow_errors
 from .sources import describe, open_source
 
 
-def find_kind(source: object) -> str:
-    """One of "document", "image", "animation", "video" and "audio". An animation is an image or a video."""
+def find_modality(source: object, modalities: Collection[str] = ()) -> str:
+    """The type of part for `source`: "document", "image", "video" or "audio".
+
+    An animation is a video if `modalities` has "video", and else an image.
+    """
     with located(describe(source)), open_source(source) as file:
         if is_pdf(file) or is_tiff(file):
             return "document"
         if image := open_image(file):
             with pillow_errors():
                 moves = image.format in ("GIF", "PNG", "WEBP") and getattr(image, "is_animated", False)
-            return "animation" if moves else "image"
+            return "video" if moves and "video" in modalities else "image"
         try:
             with open_stream(file, "video") as (container, _):
                 if container.format.name.endswith("_pipe"):  # A single image, which Pillow has declined.
@@ -25,9 +28,3 @@ def find_kind(source: object) -> str:
                 return "video"
         except MissingStream:
             return "audio"
-
-
-def find_modality(source: object, modalities: Collection[str] = ()) -> str:
-    """The type of part for `source`. An animation is a video if `modalities` has "video", and else an image."""
-    kind = find_kind(source)
-    return ("video" if "video" in modalities else "image") if kind == "animation" else kind

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from numbers import Real
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any
-from urllib.parse import unquote_to_bytes
+from urllib.parse import unquote, unquote_to_bytes
 from urllib.request import url2pathname
 
 import numpy as np
@@ -26,10 +26,13 @@ _NO_FILE = "there is no such file. Check the path."
 
 
 class SourceFile(io.RawIOBase, IO[bytes]):
-    """An opened `source`, which can be passed as a source again. It has no name, so decoders see no extension."""
+    """An opened `source`, which can be passed as a source again. It has no name, so decoders see no extension.
+
+    It keeps its own position, so several of them can take turns on one `file`.
+    """
 
     def __init__(self, file: IO[bytes], source: object) -> None:
-        self.file, self.source = file, source
+        self.file, self.source, self.position = file, source, 0
         file.seek(0, os.SEEK_END)
         self.size = file.tell()
 
@@ -40,8 +43,9 @@ class SourceFile(io.RawIOBase, IO[bytes]):
         return True
 
     def read(self, size: int = -1) -> bytes:
-        # A damaged header may ask for far more than there is, and Python would allocate it.
-        return self.file.read(min(size, self.size))
+        content = self.read_at(self.position, size)
+        self.position += len(content)
+        return content
 
     def readinto(self, buffer: Any) -> int:
         content = self.read(len(buffer))
@@ -49,15 +53,16 @@ class SourceFile(io.RawIOBase, IO[bytes]):
         return len(content)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self.file.seek(offset, whence)
-        return self.file.tell()
-
-    def tell(self) -> int:
-        return self.file.tell()
+        position = offset + (0, self.position, self.size)[whence]
+        if position < 0:
+            return -1  # FFmpeg tries such positions, and expects this answer.
+        self.position = position
+        return position
 
     def read_at(self, offset: int, size: int) -> bytes:
-        self.seek(min(offset, self.size))
-        return self.read(size)
+        self.file.seek(min(offset, self.size))
+        # A damaged header may ask for far more than there is, and Python would allocate it.
+        return self.file.read(min(size, self.size))
 
 
 def describe(source: object) -> str:
@@ -192,7 +197,7 @@ def _read_data_uri(uri: str) -> bytes:
     if not header.lower().endswith(";base64"):
         enforce("file_bytes", len(payload) - 2 * payload.count("%"), "it has", "Save it and pass the path")
         return unquote_to_bytes(payload.encode(errors="replace"))
-    content = _decode_base64(re.sub("%([0-9A-Fa-f]{2})", lambda escape: chr(int(escape[1], 16)), payload))
+    content = _decode_base64(unquote(payload))
     if content is None:
         raise InputError("the data URI does not hold valid base64. Encode the file again.")
     return content

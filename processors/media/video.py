@@ -53,13 +53,13 @@ def load_video(source: object, num_frames: int | None = None, fps: float | None 
     Example:
         >>> polyvlm.load_video("clip.mp4", fps=1).frames.shape
     """
-    return read_video(source, num_frames, fps, every_frame)
+    return read_video(source, num_frames, fps)
 
 
 def read_video(
-    source: Any, num_frames: int | None, fps: float | None, default: Sampler, may_shrink: bool = False
+    source: Any, num_frames: int | None, fps: float | None, pick: Sampler | None = None, may_shrink: bool = False
 ) -> Video:
-    """`load_video`, where `default` picks the frames of a file when no sampling is asked for.
+    """`load_video`, where `pick` may choose the frames of a file in the place of `fps`.
 
     With `may_shrink`, a file's frames are scaled down if they would take very much memory.
     """
@@ -67,13 +67,14 @@ def read_video(
     def sample(timeline: Timeline) -> list[int]:
         if num_frames is not None:
             return timeline.spread(num_frames)
-        return default(timeline) if fps is None else timeline.every(fps)
+        return every_frame(timeline) if fps is None else timeline.every(fps)
 
     with located(f"video {describe(source)}"):
         check_sampling(num_frames, fps)
         if not holds_frames(source):
             with open_source(source) as file:
-                return Video(*(decode_webp if is_webp(file) else decode_video)(file, sample, may_shrink))
+                sampler = pick if pick and num_frames is None else sample
+                return Video(*(decode_webp if is_webp(file) else decode_video)(file, sampler, may_shrink))
 
         if isinstance(source, Video):
             if num_frames is None and fps is None:

@@ -149,12 +149,10 @@ class MiniCPMVProcessor(MultimodalProcessor):
         shared = {name: value for name, value in options.items() if name != "temporal_ids"}
         return [shared | {"temporal_ids": groups} if groups is not None and len(groups) else shared for groups in ids]
 
-    @property
-    def picks_frames_by_rate(self) -> bool:
-        return self._release.groups_frames
-
     def pick_frames(self, timeline: Timeline, options: Options) -> list[int]:
-        return frames_for_groups(timeline, options) if self._release.groups_frames else one_per_second(timeline)
+        if self._release.groups_frames:
+            return frames_for_groups(timeline, options)
+        return super().pick_frames(timeline, options) if "fps" in options else one_per_second(timeline)
 
     def _follows_recipe(self, media: Media, options: Options) -> bool:
         sampled_here = not holds_frames(media.source) and options.get("do_sample_frames", True)

@@ -16,7 +16,6 @@ from ..core.messages import Options
 from ..core.options import check_names, pixel_options
 from ..core.pairing import flatten_media
 from ..media.image import load_image
-from ..media.sampling import every_frame
 from ..media.video import read_video
 from .video import one_per_second
 
@@ -163,7 +162,7 @@ class MiniCPMVVideoProcessor(MiniCPMVImageProcessor):
     def __call__(self, videos: object, return_tensors: str | None = None, **options: Any) -> BatchFeature:  # type: ignore[override]
         """The views of a video or a list of videos. Without `num_frames` or `fps`, a file gives a frame a second."""
         num_frames, fps = options.pop("num_frames", None), options.pop("fps", None)
-        sampler = one_per_second if options.pop("do_sample_frames", True) else every_frame
+        sampler = one_per_second if options.pop("do_sample_frames", True) and fps is None else None
         clips = (read_video(video, num_frames, fps, sampler) for video in flatten_media("video", videos))
         items = [[Group(0, [frame], [NO_TIME]) for frame in clip.frames] for clip in clips]
         options.setdefault("max_slice_nums", min(self.max_slice_nums, MAX_FRAME_SLICES))

@@ -126,8 +126,8 @@ class Qwen2_5OmniProcessor(MultimodalProcessor):
     # Loading.
 
     def pick_frames(self, timeline: Timeline, options: Options) -> list[int]:
-        indices = timeline.every(DEFAULT_FPS)
-        return indices if len(indices) <= MAX_FRAMES else timeline.spread(MAX_FRAMES)
+        indices = timeline.every(options.get("fps", DEFAULT_FPS))
+        return indices if "fps" in options or len(indices) <= MAX_FRAMES else timeline.spread(MAX_FRAMES)
 
     def load_media(self, media: Media, options: Options) -> object:
         if media.modality == "image":

@@ -13,7 +13,7 @@ import torch
 
 from polyvlm import InputError, limits, load_audio, load_image, load_video
 from polyvlm.processors.media.download import hide_credentials
-from polyvlm.processors.media.kind import find_kind
+from polyvlm.processors.media.kind import find_modality
 
 from ...helpers import pil_image, user
 from .files import audio_file, numbered_video, saved, video_with_audio
@@ -94,7 +94,8 @@ def test_the_content_tells_the_medium(tmp_path):
     moving = saved(pil_image(9, 9), "GIF", save_all=True, append_images=[pil_image(9, 9, 1)])
     files = [saved(pil_image(9, 9), "GIF"), moving, numbered_video(tmp_path / "a.mpg", range(9), codec="mpeg2video")]
     files.append(audio_file(tmp_path / "a.m4a", "aac"))
-    assert list(map(find_kind, files)) == ["image", "animation", "video", "audio"]
+    assert [find_modality(file, ["image", "video"]) for file in files] == ["image", "video", "video", "audio"]
+    assert find_modality(moving, ["image"]) == "image"
 
 
 @pytest.mark.parametrize("load", [load_image, load_video, load_audio])
@@ -165,7 +166,7 @@ def test_credentials_are_hidden(text, shown):
     assert hide_credentials(text) == shown
 
 
-@pytest.mark.parametrize("load", [load_image, load_video, load_audio, find_kind])
+@pytest.mark.parametrize("load", [load_image, load_video, load_audio, find_modality])
 def test_no_error_holds_credentials(server, load):
     secret = "hunter" + "2"
     host = server.url.removeprefix("http://")
