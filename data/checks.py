@@ -3,9 +3,10 @@
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from ..processors.core.messages import parse_messages, sources_of
 from ..processors.core.sequences import TokenSequence
@@ -46,35 +47,25 @@ class Finding(NamedTuple):
 
 def check_examples(selection: Selection, encode: Encode, max_length: int | None, workers: int) -> Iterator[Finding]:
     """Encode each example and yield what was found, in order. No decoded media is kept."""
-    checks = _Checks(selection, encode, max_length)
-    for findings in DataLoader(checks, batch_size=16, num_workers=workers, collate_fn=list):
-        yield from findings
+    check = partial(_check, selection.examples, encode, max_length)
+    indices: Any = selection.indices  # A DataLoader takes any sequence.
+    yield from DataLoader(indices, batch_size=None, num_workers=workers, collate_fn=check)
 
 
-@dataclass(frozen=True)
-class _Checks(Dataset[Finding]):
-    selection: Selection
-    encode: Encode
-    max_length: int | None
-
-    def __len__(self) -> int:
-        return len(self.selection)
-
-    def __getitem__(self, position: int) -> Finding:
-        index = self.selection.indices[position]
-        try:
-            example = self.selection[position]
-            with located(self.selection.examples.place(index)):
-                whole = self.encode(example)
-                used = [sequence.truncated(self.max_length) for sequence in whole]
-        except InputError as error:
-            return Finding(index, str(error))
-        items = [item for sequence in used for item in sequence.items]
-        modalities = frozenset(modality for item in items for modality in item.modalities)
-        values = sum(tensor.numel() for item in items for tensor in item.tensors.values())
-        size = (sum(len(sequence.ids) for sequence in used), sum(sum(sequence.in_reply) for sequence in used), values)
-        longest = max(len(sequence.ids) for sequence in whole)
-        return Finding(index, None, longest, modalities, has_no_break_space(example), media_checksum(example), size)
+def _check(examples: Examples, encode: Encode, max_length: int | None, index: int) -> Finding:
+    try:
+        example = examples[index]
+        with located(examples.place(index)):
+            whole = encode(example)
+            used = [sequence.truncated(max_length) for sequence in whole]
+    except InputError as error:
+        return Finding(index, str(error))
+    items = [item for sequence in used for item in sequence.items]
+    modalities = frozenset(modality for item in items for modality in item.modalities)
+    values = sum(tensor.numel() for item in items for tensor in item.tensors.values())
+    size = (sum(len(sequence.ids) for sequence in used), sum(sum(sequence.in_reply) for sequence in used), values)
+    longest = max(len(sequence.ids) for sequence in whole)
+    return Finding(index, None, longest, modalities, has_no_break_space(example), media_checksum(example), size)
 
 
 def media_checksum(example: Example) -> int:
