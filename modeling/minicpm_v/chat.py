@@ -8,7 +8,7 @@ from typing import Any
 from transformers import AutoProcessor, RepetitionPenaltyLogitsProcessor
 
 from ...utils.errors import InputError
-from ..core.streaming import stream_reply
+from .streaming import stream_reply
 
 _SAMPLING = {"do_sample": True, "top_p": 0.8, "top_k": 100, "temperature": 0.7, "repetition_penalty": 1.05}
 _BEAMS = {"do_sample": False, "num_beams": 3, "repetition_penalty": 1.2}
@@ -83,7 +83,7 @@ class ModelCardChat:
         if stream:
             if settings.get("num_beams", 1) > 1 or count > 1:
                 raise InputError("beams and several replies cannot stream. Pass `sampling=True`, for one reply.")
-            return _stream(prefix, stream_reply(generate, text))
+            return _stream(prefix, stream_reply(generate, text, self.device.type))
         replies = [prefix + text.decode_reply(ids[length:]).strip() for ids in generate().tolist()]
         answers = replies if count == 1 else [replies[start : start + count] for start in range(0, len(replies), count)]
         if version == "2.0" and not batched:
