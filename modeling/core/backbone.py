@@ -9,16 +9,26 @@ from torch import nn
 from transformers import Cache, PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPooling, MultimodalMoeBaseModelOutputWithPast
 from transformers.utils import can_return_tuple
+from transformers.utils.deprecation import deprecate_kwarg
 
 from ...configs.base import TOKEN_TYPES, count_name
 from ...utils.checkpoint_files import without_nones
 from ...utils.errors import InputError
 from ..layers.encoder import Encoder
-from ..layers.packing import AttentionMask, example_lengths, is_packed, is_padding_mask, packed_options, unpack
+from ..layers.packing import (
+    AttentionMask,
+    example_lengths,
+    is_packed,
+    is_padding_mask,
+    packed_options,
+    restarts,
+    unpack,
+)
 from ..layers.parallel import attach_to_graph, has_peers, is_sharded, reentrant_parameters
+from ..layers.tracing import is_traced, require_all
 from .base import MultimodalPreTrainedModel
 from .mixed_adapters import encode_per_adapter
-from .spans import Features, check_spans, features_of, merge
+from .spans import Features, check_spans, features_of, merge, without_padding
 from .virtual_tokens import after_virtual_tokens
 
 # The input that carries each modality's content, in every family.
@@ -84,7 +94,7 @@ class MultimodalModel(MultimodalPreTrainedModel):
         token_types = torch.zeros_like(input_ids)
         # Where modalities share a placeholder, it goes to the one that is given, or else to the first.
         for modality in (*reversed(ids), *(name for name in modalities if name in ids)):
-            token_types[input_ids == ids[modality]] = TOKEN_TYPES[modality]
+            token_types = token_types.masked_fill(input_ids == ids[modality], TOKEN_TYPES[modality])
         return token_types
 
     def get_position_ids(
@@ -107,7 +117,9 @@ class MultimodalModel(MultimodalPreTrainedModel):
                 f"{self.config.vocab_size} embeddings. After adding tokens, call `resize_token_embeddings`."
             ) from error
 
-    def decode(self, input_ids: torch.Tensor | None, inputs_embeds: torch.Tensor, **kwargs: Any) -> Any:
+    def decode(
+        self, input_ids: torch.Tensor | None, inputs_embeds: torch.Tensor, has_media: bool, **kwargs: Any
+    ) -> Any:
         return self.get_decoder()(inputs_embeds=inputs_embeds, **kwargs)
 
     def lora_targets(self, part: str) -> list[nn.Module]:
@@ -125,11 +137,20 @@ class MultimodalModel(MultimodalPreTrainedModel):
     def get_decoder(self) -> Any:
         return getattr(self, self.parts["language"][0])
 
+    def set_decoder(self, decoder: nn.Module) -> None:
+        setattr(self, self.parts["language"][0], decoder)
+
     def get_encoder(self, modality: str | None = None) -> Any:
+        return self if modality is None else getattr(self, self._encoder_name(modality))
+
+    def set_encoder(self, encoder: nn.Module, modality: str | None = None) -> None:
         if modality is None:
-            return self
+            raise InputError("this model has no text encoder. Pass the `modality` of the encoder to replace.")
+        setattr(self, self._encoder_name(modality), encoder)
+
+    def _encoder_name(self, modality: str) -> str:
         self.require_encoder(modality)
-        return getattr(self, self.parts["audio" if modality == "audio" else "vision"][0])
+        return self.parts["audio" if modality == "audio" else "vision"][0]
 
     def get_input_embeddings(self) -> nn.Module:
         return self.get_decoder().get_input_embeddings()
@@ -177,9 +198,14 @@ class MultimodalModel(MultimodalPreTrainedModel):
         return self._run_encoders(media, precomputed, is_sharded(self), self.device)[0]
 
     def _run_encoders(
-        self, media: Mapping[str, Any], precomputed: Mapping[str, Any] | None, in_step: bool, device: torch.device
+        self,
+        media: Mapping[str, Any],
+        precomputed: Mapping[str, Any] | None,
+        sync_ranks: bool,
+        device: torch.device,
+        **flags: bool,
     ) -> tuple[dict[str, BaseModelOutputWithPooling], list[torch.Tensor]]:
-        """`encode_media`, and with `in_step` the features of a dummy item for each modality that `media` lacks.
+        """`encode_media`, and with `sync_ranks` the features of a dummy item for each modality that `media` lacks.
 
         A sharded module waits for every process, so all must run the same encoders, forwards and backwards.
         """
@@ -189,7 +215,7 @@ class MultimodalModel(MultimodalPreTrainedModel):
             self.require_modality(modality)
         for modality, main in MAIN_INPUTS.items():
             if main not in media:
-                if in_step and modality in self.config.loaded_modalities:
+                if sync_ranks and modality in self.config.loaded_modalities:
                     inputs = {name: value.to(device) for name, value in self.dummy_media(modality).items()}
                     output = getattr(self, f"get_{modality}_features")(**inputs, return_dict=True)
                     dummy_features += output.pooler_output
@@ -198,7 +224,9 @@ class MultimodalModel(MultimodalPreTrainedModel):
                 raise InputError(f"both `{main}` and precomputed {modality} features are given. Pass one of them.")
             self.require_encoder(modality)
             layout = {name: media[name] for name in self.layout_inputs[modality] if name in media}
-            encode = partial(getattr(self, f"get_{modality}_features"), media[main], **layout, return_dict=True)
+            encode = partial(
+                getattr(self, f"get_{modality}_features"), media[main], **layout, **flags, return_dict=True
+            )
             parts = [module for module in self.children() if module is not self.get_decoder()]
             outputs[modality] = encode_per_adapter(encode, parts, media.get(count_name(modality)))
         return outputs, dummy_features
@@ -263,7 +291,29 @@ class MultimodalModel(MultimodalPreTrainedModel):
         trained = [weight for weight in self.parameters() if weight.requires_grad and weight not in reentrant]
         return attach_to_graph(hidden, trained, zeros=frozen)
 
+    def _config_defaults(self) -> dict[str, Any]:
+        """The decoder reads its own section of the config, so these settings of the top level are passed on to it."""
+        flags = {name: getattr(self.config, name) for name in LAYER_OUTPUTS if getattr(self.config, name)}
+        return flags | without_nones({"use_cache": getattr(self.config, "use_cache", None)})
+
+    def _check_traced_text(
+        self, tokens: torch.Tensor, token_types: torch.Tensor | None, inputs: Mapping[str, Any]
+    ) -> None:
+        """The checks of a call without media, as assertions that a graph can hold."""
+        if token_types is None and tokens.ndim == 2:
+            token_types = self.find_spans(tokens, ())
+        if token_types is not None:
+            require_all(
+                token_types == 0, "the prompt has placeholders but no media. Pass the processor's whole output."
+            )
+        position_ids, mask, cache = inputs["position_ids"], inputs["attention_mask"], inputs["cache"]
+        # In this case transformers' own masks keep packed examples apart.
+        if position_ids is not None and not (mask is None and cache is None and inputs.get("use_cache") is False):
+            message = "packed sequences need `use_cache=False`, and take neither `attention_mask` nor a cache."
+            require_all(~restarts(position_ids, mask, cache), message)
+
     @can_return_tuple
+    @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
     def forward(
         self,
         input_ids: torch.Tensor | None = None,
@@ -276,29 +326,35 @@ class MultimodalModel(MultimodalPreTrainedModel):
         **kwargs: Any,
     ) -> MultimodalMoeBaseModelOutputWithPast:
         """Take the processor's output and return the decoder's hidden states."""
-        cache = kwargs.pop("past_key_values", cache)
         media = self.take_media(kwargs)
+        kwargs = self._config_defaults() | without_nones(kwargs)
         tokens = inputs_embeds if input_ids is None else input_ids
         if tokens is None:
             raise InputError("there is no prompt. Pass `input_ids` or `inputs_embeds`.")
         is_sharded_pass = cache is None and is_sharded(self)
 
         embeddings = self.embed(tokens) if inputs_embeds is None else inputs_embeds
-        encoded, dummy_features = self._run_encoders(media, mm_encoder_outputs, is_sharded_pass, embeddings.device)
+        flags = {name: kwargs[name] for name in LAYER_OUTPUTS if isinstance(kwargs.get(name), bool)}
+        encoded, dummy_features = self._run_encoders(
+            media, mm_encoder_outputs, is_sharded_pass, embeddings.device, **flags
+        )
         embeddings = attach_to_graph(embeddings, dummy_features, zeros=True)
         kwargs |= {"attention_mask": attention_mask, "cache": cache}
         mm_token_type_ids, position_ids = after_virtual_tokens(inputs_embeds, mm_token_type_ids, position_ids, kwargs)
+        mm_token_type_ids = without_padding(mm_token_type_ids, attention_mask)
         kwargs["position_ids"] = position_ids
-        if cache is not None and tokens.shape[1] == 1 and not encoded:
-            # A decoding step is text, even if the model wrote a placeholder. No check waits for the device.
-            token_types = tokens.new_zeros(tokens.shape[:2], dtype=torch.long)
-        else:
+        token_types = tokens.new_zeros(tokens.shape[:2], dtype=torch.long)
+        # A decoding step is text, even if the model wrote a placeholder. It has no check, which would wait for the GPU.
+        is_decoding_step = cache is not None and tokens.shape[1] == 1 and not encoded
+        if not is_decoding_step and not encoded and is_traced(tokens):
+            self._check_traced_text(tokens, mm_token_type_ids, kwargs)
+        elif not is_decoding_step:
             token_types, features = self.get_token_types(tokens, mm_token_type_ids, encoded), features_of(encoded)
             kwargs |= self._check_layout(token_types, features, media, kwargs)
             embeddings = merge(embeddings, token_types, features)
         if position_ids is None:
             kwargs["position_ids"] = self.get_position_ids(token_types, attention_mask, media, cache)
-        outputs = self.decode(input_ids, embeddings, return_dict=True, **kwargs)
+        outputs = self.decode(input_ids, embeddings, bool(encoded), return_dict=True, **kwargs)
 
         if torch.is_grad_enabled() and cache is None and not is_sharded_pass:
             outputs.last_hidden_state = self._reach_every_parameter(outputs.last_hidden_state, media)

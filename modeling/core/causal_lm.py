@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
@@ -11,6 +12,7 @@ from transformers.modeling_outputs import MultimodalMoeCausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 from transformers.utils import can_return_tuple
+from transformers.utils.deprecation import deprecate_kwarg
 
 from ...configs.base import MEDIA_KEYS
 from ...utils.errors import InputError
@@ -31,6 +33,10 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
 
     backbone_class: ClassVar[type[MultimodalModel]]
     base_model: MultimodalModel
+    # The backbone's methods, for the modalities that it has.
+    get_image_features: Callable[..., Any]
+    get_video_features: Callable[..., Any]
+    get_audio_features: Callable[..., Any]
     accepts_loss_kwargs = True
     _tp_plan = {"lm_head": "colwise_gather_output"}
 
@@ -40,6 +46,9 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
             return
         backbone = cls.backbone_class
         cls.input_modalities = [*backbone.layout_inputs, "text"]
+        for name in (f"get_{modality}_features" for modality in backbone.layout_inputs):
+            if not hasattr(cls, name):
+                setattr(cls, name, property(attrgetter(f"base_model.{name}")))
         embeddings = f"{cls.base_model_prefix}.{backbone.parts['language'][0]}.embed_tokens.weight"
         cls._tied_weights_keys = {"lm_head.weight": embeddings}
         if "backbone_class" in cls.__dict__:
@@ -90,19 +99,8 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
         """Without a modality, the model itself. PEFT would take anything else for the encoder of a seq2seq model."""
         return self if modality is None else self.base_model.get_encoder(modality)
 
-    @property
-    def get_image_features(self) -> Callable[..., Any]:
-        return self.base_model.get_image_features
-
-    @property
-    def get_video_features(self) -> Callable[..., Any]:
-        return self.base_model.get_video_features
-
-    @property
-    def get_audio_features(self) -> Callable[..., Any]:
-        return self.base_model.get_audio_features
-
     @can_return_tuple
+    @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
     def forward(
         self,
         input_ids: torch.Tensor | None = None,

@@ -15,7 +15,7 @@ from .adapters import unwrap
 from .backbone import MAIN_INPUTS, MultimodalModel
 from .mixed_adapters import forget_adapter_names
 from .prompts import cut_before_reply, join_sequence_media, move_padding_left
-from .spans import Features, check_spans, encoder_output, features_of, merge
+from .spans import Features, check_spans, encoder_output, features_of, merge, without_padding
 from .virtual_tokens import SPAN_POSITIONS
 
 _SPAN_INPUTS = ("span_features", "span_types", "span_ids")
@@ -41,16 +41,25 @@ class MultimodalGenerationMixin(GenerationMixin):
 
     def stop_at_end_of_turn(self) -> None:
         """Complete the generation config, since several official ones lack the token that ends a turn."""
-        settings, backbone = self.generation_config, self.base_model
-        in_config = getattr(backbone.config, "eos_token_id", None)
-        known = in_config if settings.eos_token_id is None else settings.eos_token_id
-        stored = [] if known is None else torch.tensor(known).reshape(-1).tolist()
+        if (stop_ids := self._stop_ids()) != _as_list(self.generation_config.eos_token_id):
+            self.generation_config.eos_token_id = stop_ids
+
+    def _stop_ids(self) -> list[int]:
+        backbone, stored = self.base_model, self.generation_config.eos_token_id
+        stored = getattr(backbone.config, "eos_token_id", None) if stored is None else stored
         found = [backbone.token_ids[token] for token in backbone.stop_tokens if token in backbone.token_ids]
-        stops = list(dict.fromkeys(stored + found))
-        if stops and (stops != stored or settings.eos_token_id is None):
-            settings.eos_token_id = stops
-        if settings.pad_token_id is None and stops:
-            settings.pad_token_id = stops[0]
+        return list(dict.fromkeys(_as_list(stored) + found))
+
+    def _prepare_attention_mask_for_generation(
+        self, inputs: torch.Tensor, settings: GenerationConfig, model_kwargs: dict[str, Any]
+    ) -> Any:
+        """For a call without a mask, transformers hides every pad token. That may also be a part of the prompt."""
+        mask: Any = super()._prepare_attention_mask_for_generation(inputs, settings, model_kwargs)  # type: ignore[misc]
+        if settings.pad_token_id in self._stop_ids():  # Before the prompt it is padding, and within it ends a turn.
+            mask = mask.cummax(-1).values
+        if (span_types := model_kwargs.get("span_types")) is not None:
+            mask = mask | (span_types[:, -mask.shape[1] :] > 0).to(mask.device)
+        return mask
 
     def stand_in_id(self) -> int:
         """What the decoding loops see in place of a prompt's ids beyond the vocabulary."""
@@ -126,6 +135,7 @@ class MultimodalGenerationMixin(GenerationMixin):
         """Replace the media inputs in `kwargs` by `span_features` and `span_types`."""
         backbone = self.base_model
         media = backbone.take_media(kwargs)
+        kwargs["span_features"] = None
         features = features_of(backbone.encode_media(media, kwargs.pop("mm_encoder_outputs", None)))
         tokens = kwargs.get("inputs_embeds") if kwargs.get("input_ids") is None else kwargs["input_ids"]
         if tokens is None:
@@ -134,7 +144,9 @@ class MultimodalGenerationMixin(GenerationMixin):
             return
 
         mask = kwargs.get("attention_mask")
-        token_types = backbone.get_token_types(tokens, kwargs.pop("mm_token_type_ids", None), features)
+        token_types = backbone.get_token_types(
+            tokens, without_padding(kwargs.pop("mm_token_type_ids", None), mask), features
+        )
         cache, skipped = kwargs.get("cache"), 0
         if cache is not None:
             left_out = 0 if mask is None else mask.shape[1] - tokens.shape[1]  # Cached tokens need not be sent again.
@@ -150,10 +162,6 @@ class MultimodalGenerationMixin(GenerationMixin):
             blank = items[0].new_zeros(*token_types.shape, backbone.config.get_text_config().hidden_size)
             kwargs["span_features"] = merge(blank, token_types, features)
             kwargs["span_types"] = token_types
-            pad_id = kwargs.get("pad_token_id", self.generation_config.pad_token_id)
-            if mask is None and tokens.ndim == 2 and pad_id in backbone.placeholder_ids().values():
-                # `generate` would take the placeholders for padding.
-                kwargs["attention_mask"] = ((tokens != pad_id) | (token_types > 0)).long()
         if tokens.ndim == 2 and (beyond := tokens >= backbone.config.get_text_config().vocab_size).any():
             # Penalties and prompt lookup index the logits with the prompt, so they see a stand-in for such ids.
             kwargs["span_ids"] = torch.nn.functional.pad(tokens, (token_types.shape[1] - tokens.shape[1], 0))
@@ -169,12 +177,15 @@ class MultimodalGenerationMixin(GenerationMixin):
         self,
         input_ids: torch.Tensor,
         inputs_embeds: torch.Tensor | None = None,
-        span_features: torch.Tensor | None = None,
         span_types: torch.Tensor | None = None,
         span_ids: torch.Tensor | None = None,
         **kwargs: Any,
     ) -> dict[str, Any]:
-        cache, first = kwargs.get("cache"), kwargs.get("is_first_iteration")
+        if "past_key_values" in kwargs:
+            kwargs["cache"] = kwargs.pop("past_key_values")
+        if "span_features" not in kwargs:
+            return self._prepare_step_of_custom_loop(input_ids, inputs_embeds, kwargs)
+        span_features, cache, first = kwargs.pop("span_features"), kwargs.get("cache"), kwargs.get("is_first_iteration")
         tokens = inputs_embeds if inputs_embeds is not None and first else input_ids
         length = kwargs.get("next_sequence_length") or tokens.shape[1]
         # Past the prompt all is text, even a placeholder that the model wrote.
@@ -191,6 +202,27 @@ class MultimodalGenerationMixin(GenerationMixin):
         kwargs |= {"mm_token_type_ids": token_types, "mm_encoder_outputs": encoded}
         inputs = super().prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)
         return inputs | {SPAN_POSITIONS: inputs.get("position_ids")} if encoded else inputs
+
+    def _prepare_step_of_custom_loop(
+        self, input_ids: torch.Tensor, inputs_embeds: torch.Tensor | None, kwargs: dict[str, Any]
+    ) -> dict[str, Any]:
+        """A loop outside `generate` passes the processor's output, which every step that runs the prompt needs."""
+        cache, token_types = kwargs.get("cache"), kwargs.get("mm_token_type_ids")
+        if kwargs.get("is_first_iteration") or cache is None or cache.get_seq_length() == 0:
+            kwargs["is_first_iteration"] = True
+            if token_types is not None and inputs_embeds is None:  # Without a cache, the new tokens follow the prompt.
+                new_tokens = max(input_ids.shape[1] - token_types.shape[1], 0)
+                kwargs["mm_token_type_ids"] = torch.nn.functional.pad(token_types, (0, new_tokens))
+        else:
+            self.base_model.take_media(kwargs)
+            kwargs.pop("mm_encoder_outputs", None)
+            if token_types is not None and token_types.shape[1] != input_ids.shape[1]:
+                kwargs["mm_token_type_ids"] = torch.zeros_like(input_ids)
+        return super().prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)
+
+
+def _as_list(token_ids: int | list[int] | None) -> list[int]:
+    return [] if token_ids is None else torch.tensor(token_ids, device="cpu").reshape(-1).tolist()
 
 
 def _by_modality(columns: torch.Tensor, token_types: torch.Tensor) -> dict[str, BaseModelOutputWithPooling]:

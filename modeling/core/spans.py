@@ -9,6 +9,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ...configs.base import TOKEN_TYPES, count_name
 from ...utils.errors import InputError
+from ..layers.packing import AttentionMask, is_padding_mask
 
 Features = dict[str, list[torch.Tensor]]  # Per modality, one (tokens, width) tensor per item, in prompt order.
 
@@ -49,6 +50,14 @@ def as_tiles(pixels: torch.Tensor, count: int, shape: tuple[int, int], modality:
     """`pixels`, whose tiles may be flattened, as (count, 3, height, width)."""
     require_layout(pixels.shape in ((count, 3, *shape), (count, 3 * shape[0] * shape[1])), modality)
     return pixels.reshape(count, 3, *shape)
+
+
+def without_padding(token_types: torch.Tensor | None, mask: AttentionMask) -> torch.Tensor | None:
+    """Padding is never a span. Token types that were derived from the ids mark it where it has a placeholder's id."""
+    if token_types is None or not is_padding_mask(mask):
+        return token_types
+    real = mask[:, -token_types.shape[-1] :].to(token_types.device) != 0
+    return token_types * real if real.shape == token_types.shape else token_types
 
 
 def check_spans(token_types: torch.Tensor, features: Features, media: Mapping[str, Any]) -> None:

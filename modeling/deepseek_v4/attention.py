@@ -59,7 +59,7 @@ class AttentionWithSinks:
     def _check_and_adjust_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
         if attn_implementation not in (None, "eager", "sdpa"):
             raise InputError(
-                f"`attn_implementation` is {attn_implementation!r}, but DeepSeek-V4 needs attention sinks and a mask "
-                "of its own for each query. Use 'sdpa' or 'eager'."
+                f'Specified `attn_implementation="{attn_implementation}"` is not supported. DeepSeek-V4 needs '
+                "attention sinks and a mask of its own for each query. Use 'sdpa' or 'eager'."
             )
         return attn_implementation or "sdpa"

@@ -17,6 +17,7 @@ from ...configs.deepseek_v4 import GROUP, DeepseekV4VisionConfig, Slot
 from ...utils.errors import InputError
 from ..layers.attention import ConfigView, route_sdpa
 from ..layers.packing import AttentionMask, is_padding_mask
+from ..layers.tracing import require_all
 from ..quantization.fp8 import method_of
 from .attention import SDPA_WITH_SINKS, AttentionWithSinks
 
@@ -131,6 +132,7 @@ class DeepseekDecoder(AttentionWithSinks, DeepseekV4Model):
         attention_mask: AttentionMask = None,
         cache: Cache | None = None,
         use_cache: bool | None = None,
+        has_images: bool = False,
         **kwargs: Any,
     ) -> MoeModelOutputWithPast:
         """A token's position is the number of real tokens before it. The compressor allows no other."""
@@ -140,7 +142,6 @@ class DeepseekDecoder(AttentionWithSinks, DeepseekV4Model):
             cache = DynamicCache(config=self.config)
         length = input_ids.shape[1]
         slots = input_ids.to(inputs_embeds.device) - self.config.vocab_size
-        has_images = length > 1 and bool((slots >= 0).any())
         masks = self.masks(inputs_embeds, attention_mask, cache, slots if has_images else None)
         positions = (masks["compression"][:, -length:] - 1).clamp(min=0)
         if has_images:
@@ -177,8 +178,8 @@ class DeepseekDecoder(AttentionWithSinks, DeepseekV4Model):
 
 def _refuse_image_ids(embeddings: nn.Embedding, args: tuple[torch.Tensor, ...]) -> None:
     """PEFT embeds the prompt itself when it adds virtual tokens."""
-    if args and args[0].ndim == 2 and args[0].shape[1] > 1 and (args[0] >= embeddings.num_embeddings).any():
-        raise InputError(NO_VIRTUAL_TOKENS)
+    if args and args[0].ndim == 2 and args[0].shape[1] > 1:
+        require_all(args[0] < embeddings.num_embeddings, NO_VIRTUAL_TOKENS)
 
 
 def _check_blocks(slots: torch.Tensor, positions: torch.Tensor) -> None:

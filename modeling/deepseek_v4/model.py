@@ -110,6 +110,13 @@ class DeepseekVisionModel(DeepseekPrecision, MultimodalModel):
             self.image_markers = DeepseekMarkers(config.hidden_size)
         self.post_init()
 
+    def init_parallel_plans(self) -> None:
+        """The config's plans name the decoder's modules. The config is shared, so they would be added here too."""
+        super().init_parallel_plans()
+        for plan in filter(None, (self._tp_plan, self._ep_plan, self._pp_plan, self._fsdp_plan)):
+            for name in [name for name in plan if not hasattr(self, name.partition(".")[0])]:
+                del plan[name]
+
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
         if isinstance(module, DeepseekMarkers):
@@ -166,10 +173,14 @@ class DeepseekVisionModel(DeepseekPrecision, MultimodalModel):
     def embed(self, input_ids: torch.Tensor) -> torch.Tensor:
         return super().embed(input_ids.masked_fill(input_ids >= self.config.vocab_size, 0))
 
-    def decode(self, input_ids: torch.Tensor | None, inputs_embeds: torch.Tensor, **kwargs: Any) -> Any:
+    def decode(
+        self, input_ids: torch.Tensor | None, inputs_embeds: torch.Tensor, has_media: bool, **kwargs: Any
+    ) -> Any:
         ids, positions = _require_ids(input_ids), kwargs.pop("position_ids")
         mask, cache = kwargs["attention_mask"], kwargs["cache"]
-        if positions is None or ids.shape[1] == 1 or not is_packed(positions, mask, cache):
+        kwargs["has_images"] = has_media and ids.shape[1] > 1
+        may_be_packed = positions is not None and mask is None and cache is None and ids.shape[1] > 1
+        if not may_be_packed or not is_packed(positions, mask, cache):
             return self.language_model(ids, inputs_embeds, **kwargs)
 
         # Packed examples run as padded sequences, since the compressor would pool across their borders.

@@ -15,17 +15,17 @@ from ..core.spans import as_tiles, encoder_output
 from .vision import InternS1Projector, InternS1Tower
 
 _BLOCK_NAMES = {
-    "attention": "self_attn",
-    "self_attn.projection_layer": "self_attn.out_proj",
-    "layernorm_before": "layer_norm1",
-    "layernorm_after": "layer_norm2",
+    r"attention\.(?!projection_layer)": "self_attn",
+    r"attention\.projection_layer\.": "self_attn.out_proj",
+    r"layernorm_before\.": "layer_norm1",
+    r"layernorm_after\.": "layer_norm2",
 }
 
 
 class InternS1Model(MultimodalModel):
     config_class = InternS1Config
     checkpoint_names = tuple(
-        (rf"vision_tower\.encoder\.layer\.(\d+)\.{old}\.", rf"vision_tower.encoder.layer.\1.{new}.")
+        (rf"vision_tower\.encoder\.layer\.(\d+)\.{old}", rf"vision_tower.encoder.layer.\1.{new}.")
         for old, new in _BLOCK_NAMES.items()
     )
     layout_inputs = {"image": ("image_num_tiles",), "video": ("video_num_frames",)}

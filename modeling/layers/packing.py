@@ -19,16 +19,21 @@ def is_padding_mask(mask: AttentionMask) -> TypeGuard[torch.Tensor]:
     return isinstance(mask, torch.Tensor) and mask.ndim == 2
 
 
-def is_packed(position_ids: torch.Tensor, attention_mask: AttentionMask, cache: Cache | None) -> bool:
-    """Whether the decoder must keep examples apart. Where it would let them see each other, this raises instead."""
+def restarts(position_ids: torch.Tensor, attention_mask: AttentionMask, cache: Cache | None) -> torch.Tensor:
+    """Whether the positions of any sequence start again, as a scalar tensor."""
     if attention_mask is not None and not is_padding_mask(attention_mask):
-        return False  # The caller's own mask decides who sees whom.
+        return position_ids.new_zeros((), dtype=torch.bool)  # The caller's own mask decides who sees whom.
     starts = (position_ids.amax(0) if position_ids.ndim == 3 else position_ids) == 0
     if attention_mask is None and cache is not None and position_ids.ndim == 2:  # Prefix tuning shifts them all.
         starts = position_ids == position_ids[:, :1]
     if attention_mask is not None:
         starts = starts & attention_mask[:, -starts.shape[1] :].to(starts.device, torch.bool)
-    if not (starts.sum(-1) > 1).any():
+    return (starts.sum(-1) > 1).any()
+
+
+def is_packed(position_ids: torch.Tensor, attention_mask: AttentionMask, cache: Cache | None) -> bool:
+    """Whether the decoder must keep examples apart. Where it would let them see each other, this raises instead."""
+    if not restarts(position_ids, attention_mask, cache):
         return False
     if attention_mask is not None or cache is not None or position_ids.ndim == 3:
         raise InputError(

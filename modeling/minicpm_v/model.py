@@ -1,6 +1,6 @@
 """MiniCPM-V, every version: a tower per view, a resampler, and the version's decoder."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from itertools import groupby
 from typing import Any
 
@@ -123,8 +123,15 @@ class MiniCPMVModel(MultimodalModel):
         """
         return self._encode("image", pixel_values, image_views, image_num_views, kwargs)
 
+    @property
+    def get_video_features(self) -> Callable[..., BaseModelOutputWithPooling]:  # type: ignore[override]
+        """Only the versions that take video have this method."""
+        if not self.config.release.takes_video:
+            raise AttributeError("get_video_features")
+        return self._get_video_features
+
     @can_return_tuple
-    def get_video_features(
+    def _get_video_features(
         self,
         pixel_values_videos: torch.Tensor,
         video_views: torch.Tensor | None = None,

@@ -65,10 +65,11 @@ class OmniDecoder(Qwen2Model):
     @capture_outputs
     def forward(
         self,
-        inputs_embeds: torch.Tensor,
-        position_ids: torch.Tensor,
+        input_ids: torch.Tensor | None = None,
         attention_mask: AttentionMask = None,
+        position_ids: torch.Tensor | None = None,
         cache: Cache | None = None,
+        inputs_embeds: torch.Tensor | None = None,
         use_cache: bool | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
@@ -78,6 +79,11 @@ class OmniDecoder(Qwen2Model):
         """
         if use_cache and cache is None:
             cache = DynamicCache(config=self.config)
+        if inputs_embeds is None:
+            inputs_embeds = self.embed_tokens(input_ids)
+        if position_ids is None:
+            cached = 0 if cache is None else cache.get_seq_length()
+            position_ids = torch.arange(inputs_embeds.shape[1], device=inputs_embeds.device)[None] + cached
         axes = position_ids[None] if position_ids.ndim == 2 else position_ids
         sequential = None if len(axes) == 3 else axes[0]
         positions = _on_three_axes(axes, len(inputs_embeds))
@@ -91,6 +97,8 @@ class OmniDecoder(Qwen2Model):
         kwargs |= {"position_embeddings": self.rotary_emb(hidden, positions), "position_ids": sequential}
         for layer, kind in zip(self.layers, kinds, strict=True):
             hidden = layer(hidden, attention_mask=attention_mask[kind], cache=cache, use_cache=use_cache, **kwargs)
-        if cache is not None and not torch.compiler.is_compiling():
+        if (
+            isinstance(cache, Cache) and not torch.compiler.is_compiling()
+        ):  # The cache of `generate_batch` is no `Cache`.
             _record(cache, positions)
         return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden), cache=cache if use_cache else None)

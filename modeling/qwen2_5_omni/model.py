@@ -16,9 +16,10 @@ from ..core.backbone import MAIN_INPUTS, MultimodalModel
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.spans import encoder_output, require_layout
 from ..layers.packing import AttentionMask, is_padding_mask
+from ..layers.tracing import require_all
 from .audio import OmniAudioTower
 from .decoder import OmniDecoder, next_positions
-from .positions import grid_positions, sequence_positions
+from .positions import MISSING_GRIDS, grid_positions, sequence_positions
 from .vision import OmniVisionTower
 
 _TOWERS = ("visual", "audio_tower")
@@ -140,15 +141,18 @@ class OmniThinkerModel(MultimodalModel):
         """(3, batch, length). Padding repeats the position before it."""
         batch_size, length = token_types.shape
         cached = 0 if cache is None else int(cache.get_seq_length())
-        real = torch.ones(batch_size, cached + length, dtype=torch.bool)
+        real = token_types.new_ones(batch_size, cached + length, dtype=torch.bool)
         if is_padding_mask(attention_mask):
-            real = attention_mask.bool().cpu()
+            real = attention_mask.to(real)
         starts = None if cache is None else next_positions(cache, batch_size)
-        starts = real[:, :-length].sum(-1) if starts is None else starts.cpu()
+        starts = real[:, :-length].sum(-1) if starts is None else starts.to(real.device)
+        if "image_grid_thw" not in media and "video_grid_thw" not in media:  # Text and audio count up on all axes.
+            require_all((token_types == 0) | (token_types == TOKEN_TYPES["audio"]), MISSING_GRIDS)
+            return (starts[:, None] + real[:, -length:].cumsum(-1) - 1).clamp(min=0).repeat(3, 1, 1)
 
         grids = {TOKEN_TYPES[modality]: self._grids(modality, media) for modality in ("image", "video")}
         positions = []
-        for types, kept, start in zip(token_types.cpu(), real[:, -length:], starts.tolist(), strict=True):
+        for types, kept, start in zip(token_types.cpu(), real[:, -length:].cpu(), starts.tolist(), strict=True):
             before = torch.full((1, 3), max(start - 1, 0))
             positions.append(torch.cat([before, sequence_positions(types[kept], start, grids)])[kept.cumsum(0)])
         if any(next(remaining, None) is not None for remaining in grids.values()):

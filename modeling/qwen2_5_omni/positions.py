@@ -8,6 +8,10 @@ from ...configs.base import TOKEN_TYPES
 from ...utils.errors import InputError
 
 _IMAGE, _VIDEO, _AUDIO = (TOKEN_TYPES[modality] for modality in ("image", "video", "audio"))
+MISSING_GRIDS = (
+    "the placeholders do not fit `image_grid_thw` and `video_grid_thw`, from which positions follow. "
+    "Pass those with precomputed features too, and each image or video within one call."
+)
 
 
 def grid_positions(times: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
@@ -34,10 +38,7 @@ def sequence_positions(token_types: torch.Tensor, start: int, grids: dict[int, I
             audio = run == _AUDIO
             length = len(run) if audio.any() or grid is None else len(grid)
             if grid is None or (run[:length] == kind).sum() != len(grid):
-                raise InputError(
-                    "the placeholders do not fit `image_grid_thw` and `video_grid_thw`, from which positions follow. "
-                    "Pass those with precomputed features too, and each image or video within one call."
-                )
+                raise InputError(MISSING_GRIDS)
             if not audio.any():
                 positions[index : index + length] = start + grid
             else:
