@@ -89,8 +89,8 @@ def _image_options(processor: MultimodalProcessor) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in known}
 
 
-def instructions(processor: MultimodalProcessor, name: str, float32: bool) -> list[Instruction]:
-    """How to ask the model `name` in vLLM and in transformers as its task says. `float32` is for its weights."""
+def instructions(processor: MultimodalProcessor, model: str, float32: bool) -> list[Instruction]:
+    """How to ask `model` in vLLM and in transformers as its task says. `float32` is for its weights."""
     task, (template, _, options) = processor.task, processor.sort_arguments()
     images, variables = _image_options(processor), _template_variables(processor)
     frames = {name: options[name] for name in VIDEO_OPTIONS if name in options}
@@ -103,13 +103,13 @@ def instructions(processor: MultimodalProcessor, name: str, float32: bool) -> li
         variables = {"enable_thinking": thinks} | variables
     if not frames.pop("do_sample_frames", True):
         frames = {"num_frames": -1}
-    flags = {
+    flags: dict[str, Mapping[str, object]] = {
         "--mm-processor-kwargs": images | ({"use_audio_in_video": True} if hears else {}),
         "--media-io-kwargs": {"video": frames} if frames else {},
         "--default-chat-template-kwargs": variables,
     }
     # By default vLLM rounds float32 weights to 16 bits.
-    command = ["vllm", "serve", name, *(["--dtype", "float32"] if float32 else [])]
+    command = ["vllm", "serve", model, *(["--dtype", "float32"] if float32 else [])]
     command += [part for flag, value in flags.items() if value for part in (flag, _json(value))]
 
     found = [Instruction("Serve it in vLLM with", shlex.join(command))]
@@ -120,7 +120,7 @@ def instructions(processor: MultimodalProcessor, name: str, float32: bool) -> li
     if keywords:
         arguments = ", ".join(f"{name}={value!r}" for name, value in keywords.items())
         found.append(Instruction("With transformers' or the authors' processor, pass `apply_chat_template`", arguments))
-    if others := {name: options[name] for name in options.keys() - {*images, *VIDEO_OPTIONS, *AUDIO_FLAGS}}:
+    if others := {name: options[name] for name in options if name not in (*images, *VIDEO_OPTIONS, *AUDIO_FLAGS)}:
         found.append(
             Instruction("Neither has a counterpart of these options, so inputs can differ there", _json(others))
         )

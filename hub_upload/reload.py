@@ -75,11 +75,7 @@ def compare(job: Job) -> Distances:
     model, vocab_size = _load_weights(job, job["weights"])
     if job["adapter"]:
         untuned = _untuned_logits(model, vocab_size, inputs)
-        if not _add_adapter(model, job["adapter"]):
-            del model
-            gc.collect()
-            model, _ = _load_weights(job, job["weights"])
-            model.load_adapter(job["adapter"])
+        model.load_adapter(job["adapter"])  # As `polyvlm.load` does.
     source = rounded = _logits(model, inputs)
     if job["rounded"] or job["dtype"] != "float32":
         rounded = _logits(_merge_and_round(model, job["rounded"]), inputs)
@@ -127,17 +123,6 @@ def _load_weights(job: Job, folder: str) -> tuple[PreTrainedModel, int]:
     if (vocab_size := model.config.get_text_config().vocab_size) != job["vocab_size"]:
         model.resize_token_embeddings(job["vocab_size"], mean_resizing=False)
     return model, vocab_size
-
-
-def _add_adapter(model: PreTrainedModel, folder: str) -> bool:
-    """Add the adapter with PEFT. That fails if its targets are named as in another class."""
-    from peft import PeftModel
-
-    try:
-        PeftModel.from_pretrained(model, folder)
-    except ValueError:
-        return False
-    return True
 
 
 def _merge_and_round(model: PreTrainedModel, dtypes: dict[str, str]) -> PreTrainedModel:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from rich.filesize import decimal
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -88,8 +89,8 @@ class WeightPlan:
         narrow = size - sum(tensor.size for tensor in wide) // 2
         return (
             f"To keep the update, {len(wide)} of {len(self.tensors)} tensors are stored in float32, and the model "
-            f"loads in float32. It takes {_in_units(size)} on disk and {_in_units(loaded)} in memory. With `--dtype "
-            f"bfloat16` that is {_in_units(narrow)} and {_in_units(loaded // 2)}, but part of the update rounds away."
+            f"loads in float32. It takes {decimal(size)} on disk and {decimal(loaded)} in memory. With `--dtype "
+            f"bfloat16` that is {decimal(narrow)} and {decimal(loaded // 2)}, but part of the update rounds away."
         )
 
     def _stored_name(self, name: str) -> str | None:
@@ -194,10 +195,6 @@ class WeightPlan:
 
 def _merged(tensor: LazyTensor, change: Change, slot: Slot) -> torch.Tensor:
     return change.apply(tensor.load(), slot)
-
-
-def _in_units(size: int) -> str:
-    return f"{size / 1e9:.2f} GB" if size >= 1e8 else f"{size / 1e6:.2f} MB"
 
 
 def _read_config(folder: Path) -> MultimodalConfig:

@@ -33,7 +33,7 @@ ENVIRONMENT = {
 
 
 def conversations(folder: Path, text_only: bool) -> list[list[dict[str, Any]]]:
-    """Three questions: one alone, one about a wide image and one about a tall one."""
+    """Three questions: one without an image, one about a wide image and one about a tall one."""
     random = np.random.default_rng(0)
     contents = [[{"type": "text", "text": text}] for text in ("Hello!", "What is this?", "Describe it.")]
     for content, size in zip(contents[1:], [] if text_only else [(130, 90), (70, 160)], strict=False):
@@ -75,13 +75,12 @@ def check(vllm_python: str, name: str, folder: Path, text_only: bool) -> bool:
     model.save_pretrained(folder / "adapter")
     expected = [answer(model, processor, prompt) for prompt in prompts]
     del model
-    # In float32, since rounding the merged weights would be a difference of its own.
-    out = polyvlm.export(folder / "adapter", folder / "export", "base", dtype="float32", check=False)
+    out = polyvlm.export(folder / "adapter", folder / "export", "base", check=False)
 
     cases = [
         {
             "prompt": processor.apply_chat_template(prompt, add_generation_prompt=True),
-            "pictures": [part["path"] for part in prompt[0]["content"] if "path" in part],
+            "images": [part["path"] for part in prompt[0]["content"] if "path" in part],
         }
         for prompt in prompts
     ]
@@ -94,17 +93,17 @@ def check(vllm_python: str, name: str, folder: Path, text_only: bool) -> bool:
         return False
     served = json.loads((folder / "answers.json").read_text())
     counts = {
-        key: sum(one[key] == other[key] for one, other in zip(served, expected, strict=True)) for key in expected[0]
+        key: sum(theirs[key] == ours[key] for theirs, ours in zip(served, expected, strict=True)) for key in expected[0]
     }
-    moved = sum(one != other for one, other in zip(untuned, expected, strict=True))
+    moved = sum(before != after for before, after in zip(untuned, expected, strict=True))
     print(
         f"{name}: of {len(prompts)} prompts, {counts['prompt']} have the same ids in vLLM and {counts['reply']} the "
         f"same {TOKENS} greedy ids; the adapter changes {moved} replies",
         flush=True,
     )
-    for one, other in zip(served, expected, strict=True):
-        if one != other:
-            print(f"  vLLM:    {one}\n  polyvlm: {other}", file=sys.stderr)
+    for theirs, ours in zip(served, expected, strict=True):
+        if theirs != ours:
+            print(f"  vLLM:    {theirs}\n  polyvlm: {ours}", file=sys.stderr)
     return served == expected and moved > 0
 
 
@@ -112,7 +111,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("vllm_python")
     parser.add_argument("models", nargs="+")
-    parser.add_argument("--text-only", action="store_true", help="Ask without pictures.")
+    parser.add_argument("--text-only", action="store_true", help="Ask without images.")
     arguments = parser.parse_args()
     passed = []
     for name in arguments.models:

@@ -1,6 +1,7 @@
 """What bundled code asks of its surroundings. `python -m tests.hub_upload.test_code` rewrites the list of names."""
 
 import ast
+import re
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from transformers.dynamic_module_utils import get_imports, get_relative_import_f
 import polyvlm
 from polyvlm.hub_upload.bundle import ENTRY, bundled_code
 from polyvlm.loading.registry import FAMILIES
+from polyvlm.modeling.quantization.plan import needs_family_quantizers
 
 from ..helpers import ROOT, encode
 from .common import export
@@ -19,12 +21,12 @@ HEADER = """\
 # Every name that bundled code imports from transformers. An export breaks when one of these goes.
 # One that is not a public name of the top-level package has a reason after it.
 """
-OPTIONAL = {"accelerate", "av", "bitsandbytes", "peft", "pillow_heif", "polyvlm", "rdkit", "sentencepiece"}
+OPTIONAL = {"accelerate", "av", "bitsandbytes", "peft", "pillow_heif", "polyvlm", "pypdfium2", "rdkit", "sentencepiece"}
 
 
 def imported_names():
     files = [path for name in ("configs", "modeling", "processors") for path in (ROOT / name).rglob("*.py")]
-    files = [path for path in files if path.parent.name != "compiled"]  # No export has these.
+    files = [path for path in files if path.parent.name not in ("compiled", "optimizations")]  # No export has these.
     classes = {"AutoModelForCausalLM": FAMILIES[0].model}
     texts = [*(path.read_text() for path in files), bundled_code(classes)[f"{ENTRY}.py"]]
     names = set()
@@ -48,13 +50,24 @@ def test_the_list_of_transformers_names_is_current():
     assert not [name for name, reason in listed.items() if name.count(".") > 1 and not reason]
 
 
+def assert_only_family_and_core(tiny, files):
+    family = type(tiny.model).__module__.split(".")[2]
+    allowed = {"configs.base", "modeling.core", "modeling.layers", "processors.core", "processors.media"}
+    allowed |= {"utils.checkpoint_files", "utils.errors"}
+    allowed |= {f"{folder}.{family}" for folder in ("configs", "modeling", "processors")}
+    if needs_family_quantizers(tiny.model):
+        allowed |= {"modeling.patches", "modeling.quantization"}
+    assert {".".join(file.stem.split("__")[1:3]) for file in files} <= allowed
+    assert any("media__audio" in file.name for file in files) == ("audio" in tiny.modalities)
+    assert not [file.name for file in files if re.search(r"\b(from|import) trl\b|_getframe", file.read_text())]
+
+
 def test_a_bundle_has_just_its_familys_files_which_do_not_run_beside_polyvlm(tiny, tmp_path):
     out = export(tiny.folder, tmp_path / "out")
     files = set(out.glob("*.py"))
     assert files == {out / f"{ENTRY}.py", *map(Path, get_relative_import_files(out / f"{ENTRY}.py"))}
     assert not OPTIONAL & {name for file in files for name in get_imports(file)}
-    models = {family.model.__module__.replace(".", "__") + ".py" for family in FAMILIES}
-    assert models & {file.name for file in files} == {type(tiny.model).__module__.replace(".", "__") + ".py"}
+    assert_only_family_and_core(tiny, files - {out / f"{ENTRY}.py"})
 
     for file in files:
         file.write_text("raise SystemExit")

@@ -54,7 +54,7 @@ def test_the_default_keeps_a_small_update_however_it_is_loaded(onevision, dtype,
     assert len(wide) == len(tensors_in(tmp_path / "adapter")) // 2
     [line] = [line for line in lines if "on disk" in line]
     for folder in (out, tmp_path / "base"):
-        assert f"{sum(tensor.nbytes for tensor in tensors_in(folder).values()) / 1e6:.2f} MB" in line
+        assert f" {sum(tensor.nbytes for tensor in tensors_in(folder).values()) / 1e3:.1f} kB " in line
 
 
 @pytest.mark.slow
