@@ -12,6 +12,7 @@ import transformers
 from ..helpers import pil_image, write_video
 from ..processors.media.files import audio_file
 from .outcome import run_tests
+from .page import counts, differences
 
 pytestmark = pytest.mark.slow
 
@@ -133,4 +134,8 @@ def test_the_processor_mixin(family, mixin, checkpoints):
         }
         theirs = run_tests(make_tester(mixin, stock, markers))
         row += [f"`{type(stock).__name__}`", len(theirs.passed), len(theirs.failed), len(theirs.skipped)]
-    print("ROW", family, row)
+    assert list(map(str, row)) == list(filter(None, counts("Processors", family)))
+
+
+def test_each_exclusion_is_a_row_of_the_docs():
+    assert DIFFERENCES.keys() <= differences()
