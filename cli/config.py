@@ -11,7 +11,7 @@ from typer import Context
 from ..utils.errors import InputError, located
 
 _NOT_STORED = ("config", "overwrite")
-# A flag for one of these sets aside the file's value for the other.
+# A flag for one of each pair cancels the file's value for the other.
 _ALTERNATIVES = (("epochs", "max_steps"), ("eval_split", "eval_data"), ("schema", "choices"))
 
 
@@ -30,11 +30,12 @@ def _read(path: Path, parameters: list[Any]) -> dict[str, Any]:
         raise InputError(f"it cannot be read as YAML ({error}).") from None
     if not isinstance(root, yaml.MappingNode):
         raise InputError("it has no settings. Write a flag's name and its value on each line, as in `epochs: 2`.")
-    known = {_name(flag): one for one in parameters for flag in (one.name, *one.opts) if one.name != "config"}
+    known = {_name(flag): option for option in parameters for flag in (option.name, *option.opts)}
+    del known["config"]
     values = {}
     for key, node in root.value:
         if (parameter := known.get(_name(str(key.value)))) is None:
-            raise InputError(f"`{key.value}` is no flag of this command. `--help` lists those.")
+            raise InputError(f"`{key.value}` is not a flag of this command. `--help` lists the flags.")
         if parameter.name in values:
             raise InputError(f"it sets `{parameter.name}` twice. Keep one.")
         with located(f"`{key.value}`"):
@@ -72,12 +73,14 @@ def _text(node: yaml.Node) -> str:
 
 
 def overridden(context: Context) -> dict[str, Any]:
-    """The defaults of those arguments that the file sets, and that a flag rules out."""
+    """The default of each argument that the file sets but that a flag for its alternative cancels."""
     sources = {name: getattr(context.get_parameter_source(name), "name", None) for name in context.params}
     defaults = {parameter.name: parameter.default for parameter in context.command.params}
     pairs = (pair[::step] for pair in _ALTERNATIVES for step in (1, -1))
     return {
-        one: defaults[one] for one, other in pairs if (sources[one], sources[other]) == ("DEFAULT_MAP", "COMMANDLINE")
+        name: defaults[name]
+        for name, other in pairs
+        if (sources[name], sources[other]) == ("DEFAULT_MAP", "COMMANDLINE")
     }
 
 
@@ -90,7 +93,7 @@ def as_config(context: Context, values: dict[str, Any]) -> dict[str, Any]:
     values = values | {"model": absolute(values["model"]), "data": list(map(absolute_name, values["data"]))}
     values |= {"eval_data": values["eval_data"] and absolute_name(values["eval_data"])}
     values["task"] = absolute_task(values["task"])
-    names = [str(one.name) for one in context.command.params if one.name not in _NOT_STORED]
+    names = [str(option.name) for option in context.command.params if option.name not in _NOT_STORED]
     plain = json.dumps(
         {name: values[name] for name in names}, default=lambda path: os.fspath(path.expanduser().resolve())
     )

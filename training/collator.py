@@ -45,7 +45,7 @@ class ChatCollator:
         self.match_inference = match_inference
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> BatchFeature:
-        """The model's inputs, with `labels`, for `rows`: the examples of one batch."""
+        """The model's inputs, with `labels`, for the examples of one batch."""
         if not rows:
             raise InputError("the batch is empty. Pass at least one example.")
         encoded = []
@@ -55,7 +55,7 @@ class ChatCollator:
         options = TextOptions(padding_side="right", return_tensors="pt")
         batch = options.batch(encoded, self.processor.tokenizer, with_replies=True)
         batch["labels"] = batch["input_ids"].masked_fill(batch.pop("assistant_masks") == 0, IGNORE)
-        batch["labels"][:, 0] = IGNORE  # Nothing of its own example predicts a first token.
+        batch["labels"][:, 0] = IGNORE  # No token of the same example precedes the first one.
         return _packed(batch) if self.packing else batch
 
     def encode(self, example: Mapping[str, Any]) -> TokenSequence:

@@ -17,7 +17,7 @@ from .run_folder import RunFolder
 from .settings import Settings
 
 QUESTION = "Which digit is this?"
-# The parts were chosen on the validation split. The small tile is what two cores can afford.
+# The parts were chosen on the validation split. The tile is small so that two cores suffice.
 PARTS = ["language", "connector", "vision"]
 PROCESSOR_KWARGS = {"do_image_splitting": False, "size": {"longest_edge": 192}, "max_image_size": {"longest_edge": 192}}
 _DIGIT_SIZE, _MARGIN = 32, 48  # Enlarged further, a digit is a blur that the tower reads worse.

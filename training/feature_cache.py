@@ -1,7 +1,7 @@
 """Running frozen encoders once per item in a run, and not once per epoch or per reply."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,6 @@ from transformers import BatchFeature
 
 from ..modeling.core.adapters import unwrap
 from ..modeling.core.backbone import MAIN_INPUTS, MultimodalModel
-from ..modeling.core.causal_lm import MultimodalForCausalLM
 from ..modeling.core.spans import Features, encoder_outputs_of, features_of
 from ..processors.core.sequences import TokenSequence
 from .collator import ChatCollator
@@ -48,7 +47,7 @@ class ItemCollator(ChatCollator):
 
     frozen: frozenset[str] = frozenset()
 
-    def __call__(self, rows: Sequence[Any]) -> BatchFeature:
+    def __call__(self, rows: Sequence[Mapping[str, Any] | TokenSequence]) -> BatchFeature:
         encoded = [self.encode(example).truncated(self.max_length) for example in rows]
         items = take_frozen(encoded, self.frozen)
         batch = super().__call__(encoded)  # type: ignore[arg-type]
@@ -56,19 +55,19 @@ class ItemCollator(ChatCollator):
             batch["frozen_items"] = items
         return batch
 
-    def encode(self, example: Any) -> TokenSequence:
+    def encode(self, example: Mapping[str, Any] | TokenSequence) -> TokenSequence:
         return example if isinstance(example, TokenSequence) else super().encode(example)
 
 
 class FeatureCache:
-    """Gives the features of `FrozenItem`s, and keeps up to `budget` bytes of those.
+    """Gives the features of `FrozenItem`s, and caches up to `budget` bytes of them.
 
     An item is encoded alone and in evaluation mode, so a hit and a miss give the same result and draw no random
-    numbers. A full cache keeps what it has: as epochs cycle, one that evicts would lose each entry before its next use.
+    numbers. A full cache evicts nothing, because the next epoch would find each entry gone just before its use.
     With a `reference` model, a modality counts as frozen only if both give it the same features.
     """
 
-    def __init__(self, model: MultimodalForCausalLM, budget: int, reference: torch.nn.Module | None = None) -> None:
+    def __init__(self, model: torch.nn.Module, budget: int, reference: torch.nn.Module | None = None) -> None:
         self.backbone = backbone = unwrap(model).base_model
         other = None if reference is None else unwrap(reference).base_model
         self.modalities = frozenset(name for name in backbone.config.loaded_modalities if self._is_frozen(name, other))
@@ -76,17 +75,17 @@ class FeatureCache:
         self._entries: dict[bytes, Features] = {}
 
     def attach(self) -> "FeatureCache":
-        """Turn the `frozen_items` of each call of the model into features. There the run's autocast is in force."""
+        """Turn `frozen_items` into features inside each call of the model, where the run's autocast applies."""
         self.backbone.register_forward_pre_hook(self._supply, with_kwargs=True)
         return self
 
     def features(self, items: Sequence[FrozenItem]) -> list[Features]:
-        """Those of each of `items`. Equal ones are encoded once, also when the cache is full."""
+        """The features of each item. Equal items are encoded once, even when the cache is full."""
         distinct = {item.key: item for item in items}
         found = {key: self._entries.get(key) or self._encode(item) for key, item in distinct.items()}
         return [found[item.key] for item in items]
 
-    def _supply(self, backbone: MultimodalModel, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def _supply(self, backbone: MultimodalModel, args: object, kwargs: dict[str, Any]) -> tuple[object, dict[str, Any]]:
         outputs = encoder_outputs_of(self.features(kwargs.pop("frozen_items", ())))
         return args, (kwargs | {"mm_encoder_outputs": outputs} if outputs else kwargs)
 
@@ -101,7 +100,9 @@ class FeatureCache:
         size = sum(tensor.nbytes for tensors in features.values() for tensor in tensors)
         if self.size + size <= self.budget:
             # A copy, since a view would keep the whole of a larger tensor alive.
-            self._entries[item.key] = {name: [t.to("cpu", copy=True) for t in ts] for name, ts in features.items()}
+            self._entries[item.key] = {
+                name: [part.to("cpu", copy=True) for part in parts] for name, parts in features.items()
+            }
             self.size += size
         return features
 
@@ -111,9 +112,9 @@ class FeatureCache:
         towers = {backbone.get_encoder(name) for name in backbone.config.loaded_modalities}
         others = (backbone.get_decoder(), *(towers - {backbone.get_encoder(modality)}))
         elsewhere = {weight for module in others for weight in module.parameters()}
-        own = {name: weight for name, weight in backbone.named_parameters() if weight not in elsewhere}
-        copies = own if reference is None else dict(reference.named_parameters())
-        return not any(weight.requires_grad for weight in own.values()) and all(
+        outside = {name: weight for name, weight in backbone.named_parameters() if weight not in elsewhere}
+        copies = outside if reference is None else dict(reference.named_parameters())
+        return not any(weight.requires_grad for weight in outside.values()) and all(
             name in copies and (copies[name] is weight or copies[name].to(weight.device).equal(weight))
-            for name, weight in own.items()
+            for name, weight in outside.items()
         )

@@ -10,7 +10,7 @@ from ..data.layouts import Example, references_of
 from ..evaluation.metrics import METRICS, merit, score_reply
 from ..utils.errors import InputError
 
-Reward = Callable[..., Any]
+Reward = Callable[..., list[float | None]]
 EXAMPLE = "_example"  # The column that has each row as polyvlm has read it.
 _FROM_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 
@@ -18,7 +18,7 @@ _FROM_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_e
 def parse_rewards(texts: Sequence[str]) -> list[str]:
     """The names in a form that means the same from any working directory."""
     names = []
-    for text in (one.strip() for given in texts for one in ([given] if ":" in given else given.split(","))):
+    for text in (name.strip() for value in texts for name in ([value] if ":" in value else value.split(","))):
         file, _, function = text.rpartition(":")
         if (metric := text.lower().replace("-", "_")) in METRICS:
             names.append(metric)
@@ -58,10 +58,11 @@ def check_arguments(name: str, reward: Reward, columns: Collection[str]) -> None
 
 
 def _metric_reward(metric: str) -> Reward:
-    def reward(completions: list[Any], **columns: Any) -> list[float]:
+    def reward(completions: list[list[dict[str, str]]], **columns: Any) -> list[float | None]:
         examples: list[Example] = columns[EXAMPLE]
-        pairs = zip((messages[-1].get("content") or "" for messages in completions), examples, strict=True)
-        return [merit(metric, score_reply(text, references_of(one), [metric])[metric].value) for text, one in pairs]
+        pairs = zip((messages[-1]["content"] for messages in completions), examples, strict=True)
+        scores = (score_reply(text, references_of(example), [metric])[metric] for text, example in pairs)
+        return [merit(metric, score.value) for score in scores]
 
     reward.__name__ = metric  # TRL logs it under this name.
     return reward

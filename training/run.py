@@ -143,12 +143,13 @@ class Run:
         metrics = plan.settings.metrics or []
         best = self.folder.best_step(plan.steps, metrics)
         last = self.folder.history(plan.steps)[-1]
-        results = {"steps": last["step"], "epochs": last["epoch"]} | ({"best_step": best} if best else {})
+        results: dict[str, float | None] = {"steps": last["step"], "epochs": last["epoch"]}
+        results |= {"best_step": best} if best else {}
         history = self.folder.history(best or plan.steps)
         curves = [name for key in CURVES[plan.settings.method] for name in (key, f"eval_{key}")]
         for name in (*curves, *(f"eval_{metric}" for metric in metrics)):
-            values = [entry[name] for entry in history if name in entry] or [None]
-            results |= {f"first_{name}": values[0], name: values[-1]}
+            values = [entry[name] for entry in history if name in entry]
+            results[f"first_{name}"], results[name] = (values[0], values[-1]) if values else (None, None)
         self.folder.finish(best or plan.steps, replace(record, results=results))
         if best:
             first, score = results[f"first_eval_{metrics[0]}"], results[f"eval_{metrics[0]}"]

@@ -57,7 +57,7 @@ class RunFolder:
 
     @contextmanager
     def claim(self) -> Iterator[None]:
-        """Keep other commands out. A folder that was made for this and stays empty is removed again."""
+        """Lock the folder against other commands. If this creates it and it stays empty, it is removed again."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} exists and is not a folder. Choose another `--out`.")
         new = not self.path.exists()
@@ -167,7 +167,7 @@ class RunFolder:
         checkpoints = reversed(list_checkpoints(self.path).items())
         return next(((step, path) for step, path in checkpoints if is_complete(path)), (0, None))
 
-    def history(self, step: int) -> list[dict[str, Any]]:
+    def history(self, step: int) -> list[dict[str, float]]:
         """What `Trainer` has logged up to the checkpoint of `step`."""
         return read_json(self.path / f"checkpoint-{step}", "trainer_state.json", {})["log_history"]
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ..data.checks import Selection
 from ..data.layouts import references_of
@@ -46,11 +45,11 @@ class Scorer:
         return {f"eval_{name}": value for name, value in evaluate(predictions, self.references, self.metrics).items()}
 
 
-def best_step(history: Sequence[dict[str, Any]], metrics: Sequence[str], steps: Collection[int]) -> int | None:
-    """Which of `steps` has the best first metric. The further metrics, and then the loss, decide among equals."""
+def best_step(history: Sequence[dict[str, float]], metrics: Sequence[str], steps: Collection[int]) -> int | None:
+    """The one of `steps` with the best first metric. The other metrics, and then the loss, break ties."""
     entries = [entry for entry in history if entry["step"] in steps and f"eval_{metrics[0]}" in entry]
 
-    def rank(entry: dict[str, Any]) -> list[float]:
+    def rank(entry: dict[str, float]) -> list[float]:
         return [*(merit(name, entry[f"eval_{name}"]) for name in metrics), -entry["eval_loss"]]
 
-    return max(entries, key=rank)["step"] if entries else None
+    return int(max(entries, key=rank)["step"]) if entries else None

@@ -17,10 +17,10 @@ from .lora import RANK
 
 # These were chosen on SmolVLM with `benchmarks/training_defaults.py`.
 LEARNING_RATE, EPOCHS, DEFAULT_PARTS = 1e-3, 3, ("language",)
-# That rate is too high for a tower, and is not carried over to a decoder that is wider than this.
+# That learning rate is too high for a tower, and it was not measured on a decoder wider than this.
 NARROW_DECODER = 1024
 CUSTOMARY_LEARNING_RATE, FULL_LEARNING_RATE = 2e-4, 1e-5
-# DPO and GRPO take a tenth of those rates. With `--full` that is TRL's default, as are these.
+# DPO and GRPO take a tenth of those rates, which with `--full` is TRL's default. The other values are TRL's too.
 TRL_RATE_SHARE, DPO_BETA, NUM_GENERATIONS, TEMPERATURE = 0.1, 0.1, 8, 1.0
 SAMPLED_TOKENS = 256
 
@@ -29,12 +29,12 @@ SAMPLED_TOKENS = 256
 class Settings:
     """Everything besides the data that decides the weights. A run resumes only with the same settings.
 
-    `training.json` stores these fields. `completed` fills in those that are None for a default.
+    `training.json` stores these fields. None stands for a default, which `completed` fills in.
     """
 
     model: str  # A hub id or an absolute path.
     full: bool = False
-    parts: list[str] | None = None  # None is every weight with `full`, and otherwise the adapter that `model` is.
+    parts: list[str] | None = None  # None trains every weight with `full`, and otherwise the adapter `model` as it is.
     rank: int | None = None
     alpha: int | None = None
     dropout: float | None = None
@@ -148,8 +148,8 @@ class Settings:
         if self.full:
             return FULL_LEARNING_RATE
         is_narrow = load_config(self.model).get_text_config().hidden_size <= NARROW_DECODER
-        spares_towers = self.parts and {"vision", "audio"}.isdisjoint(self.parts)
-        return LEARNING_RATE if is_narrow and spares_towers else CUSTOMARY_LEARNING_RATE
+        has_frozen_towers = self.parts and {"vision", "audio"}.isdisjoint(self.parts)
+        return LEARNING_RATE if is_narrow and has_frozen_towers else CUSTOMARY_LEARNING_RATE
 
     def _refuse(self, names: tuple[str, ...], conflict: str) -> None:
         for name in names:

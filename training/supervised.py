@@ -1,10 +1,11 @@
-"""The trainer of `polyvlm train`, and what its default method decides. DPO and GRPO override that."""
+"""The trainer of `polyvlm train`, and supervised fine-tuning. DPO and GRPO subclass both."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from transformers import BatchFeature, Trainer, TrainingArguments
+from transformers.trainer_utils import EvalLoopOutput
 
 from ..data.checks import Selection
 from ..data.layouts import Example
@@ -26,9 +27,9 @@ class RunTrainer(Trainer):
     scorer: Scorer | None = None
     has_checkpoint_weights = False
 
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        output: Any = super().evaluation_loop(*args, **kwargs)
-        if self.scorer:
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
+        output = super().evaluation_loop(*args, **kwargs)
+        if self.scorer and output.metrics is not None:
             with self.accelerator.autocast():
                 output.metrics.update(self.scorer(self.accelerator.unwrap_model(self.model)))
         return output
@@ -51,12 +52,12 @@ class Supervised:
         self.settings, self.processor = settings, processor
 
     def sequences(self, example: Example) -> Sequence[TokenSequence]:
-        """What training makes of `example`. The check of the data calls this."""
+        """The token sequences that training makes of `example`. The check of the data calls this."""
         check_replies(parse_messages(example["messages"]), self.processor.task)
         return [self._collator().encode(example)]
 
     def check(self, training: Selection, evaluation: Selection | None) -> None:
-        """Refuse data that is unfit as a whole."""
+        """Refuse a dataset that this method cannot use, although each example is good."""
 
     def trainer(
         self,
@@ -85,7 +86,7 @@ def on_one_gpu(config: Config) -> Config:
 
 
 class _LossCollator(ItemCollator):
-    """Evaluation needs no logits either, and those of a long example take gigabytes."""
+    """Asks the model for the loss alone, also in evaluation. The logits of a long example take gigabytes."""
 
     def __call__(self, rows: Any) -> BatchFeature:
         batch = super().__call__(rows)

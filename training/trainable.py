@@ -19,7 +19,7 @@ _REACHED_BY = {"vision": {"image", "video"}, "audio": {"audio"}, "connector": {"
 
 
 def require_gradient(parts: Collection[str] | None, modalities: set[str]) -> None:
-    """Refuse a run that would learn nothing, because examples with these `modalities` pass through none of `parts`."""
+    """Refuse a run in which no example, given the `modalities` in the data, reaches any of the trained `parts`."""
     if parts and all(part in _REACHED_BY and not _REACHED_BY[part] & modalities for part in parts):
         raise InputError(f"no example has media that passes through the parts {list(parts)}. Choose other `--parts`.")
 

@@ -35,7 +35,7 @@ def test_flags_override_the_config_and_a_run_writes_its_own(model, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "config", "cause"),
     [
-        ("", "epocs: 2", "`epocs` is no flag"),
+        ("", "epocs: 2", "`epocs` is not a flag"),
         ("", "lr: 1\nlearning_rate: 2", "twice"),
         ("", "epochs: many", "--epochs"),
         ("", "prompt: {a: b}", "in quotes"),

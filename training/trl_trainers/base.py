@@ -27,7 +27,7 @@ class MediaTrainer(Trainer):
 
     # The arguments, and the settings of the config, with which TRL would bypass the media.
     unsupported: ClassVar[tuple[str, ...]]
-    ref_model: torch.nn.Module | None
+    ref_model: Any  # TRL gives it a different type in each trainer.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         arguments = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
@@ -44,7 +44,8 @@ class MediaTrainer(Trainer):
         arguments["processing_class"] = self.processor
         if loaded and not isinstance(model, PeftModel):
             # TRL takes a frozen copy of the adapter as the reference only if the model is wrapped already.
-            model = arguments["model"] = _continue_adapter(model, arguments.pop("peft_config", None), config)
+            adapter = arguments.pop("peft_config", None) or continued_config(loaded)
+            model = arguments["model"] = _continue_adapter(model, adapter, config)
         rows = arguments.get("train_dataset")
         is_foreign = rows is not None and not isinstance(rows, datasets.Dataset | datasets.IterableDataset)
         if is_foreign:  # TRL insists on its own type, and then only looks at the first row.
@@ -54,12 +55,12 @@ class MediaTrainer(Trainer):
         self._set_up(arguments, has_adapter)
         if has_adapter and getattr(model, "is_quantized", False):
             # TRL casts a quantized model's adapter to bfloat16, in which small updates round away.
-            for weight in (weight for weight in self.model.parameters() if weight.requires_grad):  # type: ignore[union-attr]
+            for weight in (weight for weight in model.parameters() if weight.requires_grad):
                 weight.data = trained.get(weight, weight.data).to(weight.device, torch.float32)
         if is_foreign:
             self.train_dataset = rows
         self.args.remove_unused_columns = False
-        self.feature_cache = FeatureCache(self.model, 0, self.ref_model)  # type: ignore[arg-type]
+        self.feature_cache = FeatureCache(model, 0, self.ref_model)
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:  # All processes must then run the same encoders.
             self.feature_cache.modalities = frozenset()
 
@@ -72,15 +73,17 @@ class MediaTrainer(Trainer):
             return self.feature_cache.features(items)
 
 
-def _continue_adapter(model: Any, adapter: PeftConfig | None, config: TrainingArguments | None) -> Any:
+def _continue_adapter(
+    model: MultimodalForCausalLM, adapter: PeftConfig, config: TrainingArguments | None
+) -> torch.nn.Module:
     """Wrap a model from `polyvlm.load`, so that its adapter is trained further."""
     if config:
         set_seed(config.seed)  # For the layers that `adapter` adds, as TRL would.
     with warnings.catch_warnings():  # PEFT warns that the adapter is there already.
         warnings.filterwarnings("ignore", "You are trying to modify a model|Already found a `peft_config`")
-        return get_peft_model(model, adapter or continued_config(model.loaded_adapter))
+        return get_peft_model(model, adapter)
 
 
-def frozen_copy(model: torch.nn.Module) -> torch.nn.Module:
+def frozen_copy(model: MultimodalForCausalLM) -> MultimodalForCausalLM:
     """The reference model for full fine-tuning. TRL would load one by name, and get transformers' class."""
     return deepcopy(model).requires_grad_(False).eval()

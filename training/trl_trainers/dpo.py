@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import trl
+from datasets import Dataset
 from transformers import BatchFeature
 
 from ...data.pairs import complete_pair, is_same_media
@@ -28,13 +29,13 @@ class PreferenceCollator(ItemCollator):
         batch["completion_mask"] = (batch.pop("labels") != IGNORE).long()
         return batch
 
-    def sequences(self, example: Any) -> list[TokenSequence]:
+    def sequences(self, example: object) -> list[TokenSequence]:
         pair = complete_pair(example)
         chosen, rejected = parse_messages(pair["messages"]), parse_messages(pair["rejected_messages"])
         loaded = media_of(chosen)
 
         def shared(part: str | Media) -> str | Media:
-            """The chosen conversation's own item, so that its file is read and prepared once."""
+            """The same item of the chosen conversation, if it has one, so that its file is prepared once."""
             return next((media for media in loaded if isinstance(part, Media) and is_same_media(media, part)), part)
 
         rejected = [message | {"content": list(map(shared, message["content"]))} for message in rejected]
@@ -64,17 +65,18 @@ class DPOTrainer(MediaTrainer, trl.DPOTrainer):
             self.args.max_length = None
         collator = PreferenceCollator(self.processor, self.args.max_length)
         collator.frozen = self.feature_cache.modalities
-        self.data_collator: Any = collator
+        self.data_collator: PreferenceCollator = collator
 
     def _set_up(self, arguments: dict[str, Any], has_adapter: bool) -> None:
         if not has_adapter and arguments.get("ref_model") is None:
             arguments["ref_model"] = frozen_copy(arguments["model"])
         super()._set_up(arguments, has_adapter)
 
-    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+    def _prepare_dataset(self, dataset: Dataset, *args: object, **kwargs: object) -> Dataset:
+        """The collator tokenizes each batch."""
         return dataset
 
-    def _prepare_inputs(self, inputs: Any) -> Any:
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
         features = self._features(inputs.get("frozen_items", ()))
         others = {name: value for name, value in inputs.items() if name != "frozen_items"}
         return super()._prepare_inputs(others) | {"mm_encoder_outputs": encoder_outputs_of(features)}

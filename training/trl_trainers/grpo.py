@@ -17,7 +17,7 @@ from ...data.layouts import Example, options_of, question_of, read_example
 from ...inference.constraints import GrammarProcessor, grammar_of
 from ...inference.prompts import encode_prompt
 from ...modeling.core.spans import Features, encoder_outputs_of
-from ...processors.core.messages import LISTED_KEYS
+from ...processors.core.messages import LISTED_KEYS, ChatMessage
 from ...processors.core.processor import MultimodalProcessor
 from ...processors.core.sequences import TokenSequence, pad_sequences
 from ...utils.errors import InputError, located
@@ -30,7 +30,7 @@ _READ = ("prompt", "tools", "chat_template_kwargs", *LISTED_KEYS)
 @dataclass(frozen=True)
 class _Prompt:
     sequence: TokenSequence
-    features: list[Features]  # Of its media that frozen encoders take. The rest is still in `sequence`.
+    features: list[Features]  # For its media that goes to frozen encoders. Other media stays in `sequence`.
 
 
 def encode_question(
@@ -59,7 +59,6 @@ class GRPOTrainer(MediaTrainer, trl.GRPOTrainer):
     """
 
     unsupported = ("use_vllm", "tools", "environment_factory", "rollout_func")
-    chat_template_kwargs: Any
     _rows: Sequence[Mapping[str, Any]] = ()
     _prompts: Sequence[_Prompt] = ()  # One for each sequence of the batch that TRL is working on.
 
@@ -82,7 +81,7 @@ class GRPOTrainer(MediaTrainer, trl.GRPOTrainer):
             self.add_callback(trl.SyncRefModelCallback(self.ref_model, self.accelerator))
 
     def _example_of(self, row: Mapping[str, Any]) -> Example:
-        """The other columns are for the reward functions."""
+        """The example in `row`. Its other columns are only for the reward functions."""
         example = read_example({key: row[key] for key in _READ if key in row}, Path.cwd(), needs_reply=False)
         if example["messages"][-1]["role"] == "assistant":
             raise InputError("its `prompt` ends with a reply. Move that to a column for the reward functions.")
@@ -101,20 +100,20 @@ class GRPOTrainer(MediaTrainer, trl.GRPOTrainer):
         outputs = encoder_outputs_of(features for prompt in prompts for features in prompt.features)
         return super()._prepare_input(inputs) | {"mm_encoder_outputs": outputs}  # type: ignore[operator]
 
-    # TRL's steps, in their order.
+    # Overrides of TRL's methods, in the order in which it calls them.
 
-    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
-        plain: Any = super()._get_train_sampler(*args, **kwargs)
+    def _get_train_sampler(self, dataset: Any = None) -> RepeatSampler:
+        plain: Any = super()._get_train_sampler(dataset)
         sizes = plain.mini_repeat_count, plain.batch_size, plain.repeat_count
         return _ResumableSampler(plain.data_source, *sizes, plain.shuffle, plain.seed)
 
     def get_resumed_dataloader(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        """With several processes, the epoch no longer reaches that sampler once batches are skipped."""
+        """With several processes, `Trainer` does not tell the sampler the epoch once it skips batches."""
         dataloader.set_epoch(int(self.state.epoch or 0))
         return super().get_resumed_dataloader(dataloader, *args, **kwargs)
 
-    def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
-        """TRL gets the prompts alone, so it handles no media itself."""
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
+        """Encode each group's prompt once. TRL gets no media column, so it handles no media itself."""
         size: Any = self.num_generations if self.model.training else self.num_generations_eval  # type: ignore[union-attr]
         start = self.accelerator.process_index * len(inputs)
         prompts: list[_Prompt] = []
@@ -126,11 +125,11 @@ class GRPOTrainer(MediaTrainer, trl.GRPOTrainer):
         batch = super()._generate_and_score_completions([{"prompt": row["prompt"]} for row in inputs])
         return batch | {"prompts": prompts}  # TRL shuffles and splits a list with the tensors.
 
-    def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], None]:
+    def _tokenize_prompts(self, prompts: object) -> tuple[list[list[int]], None]:
         return [prompt.sequence.ids for prompt in self._prompts], None
 
     def _prepare_input(self, data: Any) -> Any:
-        """The arguments of `generate` pass through here last."""
+        """Add the media and the constraint to the arguments of `generate`, which pass through here last."""
         prepared = super()._prepare_input(data)
         if not isinstance(prepared, dict) or "input_ids" not in prepared:
             return prepared
@@ -140,28 +139,37 @@ class GRPOTrainer(MediaTrainer, trl.GRPOTrainer):
         return prepared | self._media(self._prompts, width)
 
     def _calculate_rewards(
-        self, inputs: Any, prompts: list[Any], completions: list[Any], completion_ids: list[list[int]]
+        self,
+        inputs: object,
+        prompts: list[str | list[ChatMessage]],
+        completions: object,
+        completion_ids: list[list[int]],
     ) -> torch.Tensor:
         """Reward functions get every column, and each reply's text as `predict` gives it."""
         texts = map(self.processor.text_encoder().decode_reply, completion_ids)
-        completions = [
+        replies = [
             text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
             for prompt, text in zip(prompts, texts, strict=True)
         ]
         columns = dict.fromkeys(key for row in self._rows for key in row)
         rows = [columns | dict(row) for row in self._rows]
-        return super()._calculate_rewards(rows, prompts, completions, completion_ids)
+        return super()._calculate_rewards(rows, prompts, replies, completion_ids)
 
-    def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+    def _compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any]) -> torch.Tensor:
         self._prompts = inputs["prompts"]
         return super()._compute_loss(model, inputs)
 
     def _get_per_token_logps_and_entropies(
-        self, model: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor, reply_width: int, **kwargs: Any
+        self,
+        model: torch.nn.Module,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor,
+        reply_width: int,
+        **kwargs: Any,
     ) -> Any:
         remaining, width = iter(self._prompts), input_ids.shape[1] - reply_width
 
-        def with_media(**inputs: Any) -> Any:
+        def with_media(**inputs: torch.Tensor) -> object:
             return model(**inputs, **self._media(list(islice(remaining, len(inputs["input_ids"]))), width, reply_width))
 
         return super()._get_per_token_logps_and_entropies(with_media, input_ids, attention_mask, reply_width, **kwargs)

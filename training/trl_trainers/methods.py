@@ -34,7 +34,7 @@ class _TrlRunTrainer(RunTrainer):
         """The command sends no telemetry."""
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        """A run that resumes makes the reference again, from the model that it began with."""
+        """Leave the reference adapter out. A run that resumes copies it again from the starting model."""
         super()._save_checkpoint(*args, **kwargs)
         if self.args.should_save:
             shutil.rmtree(self.checkpoint_folder / _REFERENCE, ignore_errors=True)
