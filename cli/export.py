@@ -16,7 +16,7 @@ def export(
     source: Annotated[str, Argument(metavar="SOURCE", help="A checkpoint, a hub id, an adapter or a training folder.")],
     out: Annotated[
         Path | None,
-        Argument(metavar="[OUT]", help="The folder to make. Without it, --push uploads the earlier export SOURCE."),
+        Argument(metavar="OUT", help="The folder to make. Without it, --push uploads the earlier export SOURCE."),
     ] = None,
     code: Annotated[
         Literal["bundled", "base"],

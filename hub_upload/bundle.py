@@ -46,7 +46,7 @@ MODEL_FOR_CAUSAL_LM_MAPPING_NAMES["{package}/{model.config_class.model_type}"] =
 def auto_classes(model: MultimodalForCausalLM, processor: MultimodalProcessor) -> dict[str, type]:
     """The name of each Auto class that returns one of our classes for this model, mapped to that class."""
     config = type(model.config)
-    classes: dict[str, type] = {
+    classes: dict[str, Any] = {
         "AutoConfig": config,
         **dict.fromkeys(_MODELS, type(model)),
         "AutoModel": MODEL_MAPPING[config],
@@ -60,7 +60,7 @@ def bundled_code(classes: dict[str, type], with_quantizers: bool = False) -> dic
     """The bundle's Python files, by name."""
     auto_class_of = {served: name for name, served in reversed(classes.items())}
     ordered = sorted(auto_class_of, key=lambda served: (served.__module__, served.__name__))
-    imported: list[Callable[..., object]] = [*ordered, use_family_quantizers] if with_quantizers else ordered
+    imported: list[Callable[..., object]] = [*ordered, use_family_quantizers] if with_quantizers else [*ordered]
     entry = _ENTRY_CODE.format(
         imports="\n".join(f"from .{flat_name(served.__module__)} import {served.__name__}" for served in imported),
         rows="\n".join(f'    {served.__name__}: "{auto_class_of[served]}",' for served in ordered),

@@ -12,6 +12,9 @@ from inspect import get_annotations
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+from transformers import PreTrainedConfig
+
 from ..processors.core.options import AUDIO_FLAGS, TEXT_OPTIONS, VIDEO_OPTIONS
 from ..processors.core.processor import MultimodalProcessor
 from ..utils.checkpoint_files import without_nones
@@ -89,8 +92,8 @@ def _image_options(processor: MultimodalProcessor) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in known}
 
 
-def instructions(processor: MultimodalProcessor, model: str, float32: bool) -> list[Instruction]:
-    """How to ask `model` in vLLM and in transformers as its task says. `float32` is for its weights."""
+def instructions(processor: MultimodalProcessor, model: str, config: PreTrainedConfig) -> list[Instruction]:
+    """How to ask `model` in vLLM and in transformers as its task says."""
     task, (template, _, options) = processor.task, processor.sort_arguments()
     images, variables = _image_options(processor), _template_variables(processor)
     frames = {name: options[name] for name in VIDEO_OPTIONS if name in options}
@@ -108,8 +111,11 @@ def instructions(processor: MultimodalProcessor, model: str, float32: bool) -> l
         "--media-io-kwargs": {"video": frames} if frames else {},
         "--default-chat-template-kwargs": variables,
     }
-    # By default vLLM rounds float32 weights to 16 bits.
-    command = ["vllm", "serve", model, *(["--dtype", "float32"] if float32 else [])]
+    command = ["vllm", "serve", model]
+    if hasattr(config, "auto_map"):
+        command.append("--trust-remote-code")
+    if config.dtype == torch.float32:  # By default vLLM would round the weights to 16 bits.
+        command += ["--dtype", "float32"]
     command += [part for flag, value in flags.items() if value for part in (flag, _json(value))]
 
     found = [Instruction("Serve it in vLLM with", shlex.join(command))]

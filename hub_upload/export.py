@@ -117,7 +117,7 @@ def _write(
         _warn_of_rounding(weights.rounded_to, share)
 
     media = example_media(source, processor.task, weights.config)
-    advice = [] if bundled else instructions(processor, name, weights.config.dtype == torch.float32)
+    advice = [] if bundled else instructions(processor, name, weights.config)
     with writing("the export", REPEAT):
         write_card(source, weights, Usage(name, bundled, processor.task, media, advice), share, draft)
         Manifest.of_new_export(draft, media).write(draft)

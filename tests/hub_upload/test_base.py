@@ -122,7 +122,8 @@ def test_an_encoder_that_training_did_not_load_comes_from_the_base(onevision, tm
 
 def test_missing_code_of_the_authors_is_pointed_out(shared, tmp_path):
     with pytest.warns(UserWarning, match="configuration_minicpm.py.*--base-model"):
-        export(shared / "goldens/minicpm-v-2.6/checkpoint", tmp_path / "out", "base")
+        out = export(shared / "goldens/minicpm-v-2.6/checkpoint", tmp_path / "out", "base")
+    assert "vllm serve out --trust-remote-code\n" in (out / "README.md").read_text()
 
 
 @pytest.mark.slow
@@ -149,6 +150,7 @@ def test_what_training_changed_in_the_processor_is_kept(change, name, code, shar
     assert len(AutoTokenizer.from_pretrained(out)) == len(processor.tokenizer)
 
 
+@pytest.mark.slow
 def test_the_snippet_of_a_base_export_runs(minicpm, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     pil_image(50, 40).save("image.jpg")

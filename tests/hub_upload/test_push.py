@@ -44,6 +44,7 @@ def test_only_the_exports_own_files_are_uploaded(onevision, hub, tmp_path):
         export(out, None, push="me/model", dtype="bfloat16")
 
 
+@pytest.mark.slow
 def test_a_card_is_replaced_unless_it_was_edited(onevision, hub, tmp_path):
     def card():
         return hub.files["me/model"]["README.md"]
@@ -72,6 +73,7 @@ def test_a_card_and_a_licence_that_no_export_wrote_are_kept(onevision, hub, tmp_
     assert hub.files["me/model"] == contents(out) | theirs
 
 
+@pytest.mark.slow
 def test_the_command_that_retries_an_upload_is_as_careful_as_the_first(onevision, hub, tmp_path, monkeypatch):
     hub.add("me/model", earlier := {"adapter_config.json": b"{}", "notes": b"Mine"}, private=False)
     monkeypatch.setenv("HF_TOKEN", "hf_wrong")

@@ -172,6 +172,7 @@ def test_overwriting_keeps_what_the_user_added_or_edited(source, has_manifest, t
             assert contents(export(source, out, "base", overwrite=True)) == expected | mine
 
 
+@pytest.mark.slow
 def test_overwriting_replaces_no_other_model_and_no_input(onevision, source, tmp_path):
     earlier = export(source, tmp_path / "earlier", "base")
     for name in ("data", "notes", "linked"):
@@ -198,6 +199,7 @@ def test_overwriting_replaces_no_other_model_and_no_input(onevision, source, tmp
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_file_that_is_in_use_leaves_the_earlier_export_whole(source, tmp_path, monkeypatch):
     """Windows renames no file that a program has open, replaces none by renaming, and has no `is_mount` in 3.11."""
     rename = Path.rename

@@ -37,6 +37,7 @@ def messages_of(folder):
 
 def vllm_flags(lines):
     [command] = [shlex.split(line.partition(": ")[2]) for line in lines if "vllm serve" in line]
+    command = [part for part in command if part != "--trust-remote-code"]
     return dict(zip(command[3::2], command[4::2], strict=True))
 
 

@@ -13,7 +13,7 @@ import polyvlm
 from polyvlm.hub_upload import lora
 
 from ..helpers import encode, read_json, tensors_in, user
-from .common import export, stored_run
+from .common import export, stored_run, tune
 
 
 @pytest.fixture(params=[torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)])
@@ -79,6 +79,7 @@ def test_rounding_that_was_asked_for_is_measured_against_the_update(onevision, d
     assert {tensor.dtype for tensor in tensors_in(out).values()} == {dtype}
 
 
+@pytest.mark.slow
 def test_the_check_catches_a_wrong_merge_of_a_small_update(onevision, tmp_path, monkeypatch):
     small_update(onevision, torch.float16, tmp_path)
     scaling = lora.Adapter._scaling
@@ -121,3 +122,13 @@ def test_scores_on_a_quantized_base_are_not_given_as_the_exports(onevision, tmp_
     assert not card.data.eval_results
     assert "scored on quantized weights" in card.text
     assert any("4bit" in line and "polyvlm eval" in line for line in lines)
+
+
+@pytest.mark.slow
+def test_a_qlora_adapter_can_be_merged_into_the_weights_that_it_was_trained_on(onevision, tmp_path):
+    model, processor = polyvlm.load(onevision.folder, quantize="4bit")
+    model.save_pretrained(tmp_path / "base")
+    processor.save_pretrained(tmp_path / "base")
+    tuned = tune(model, polyvlm.lora_config(model, r=2), tmp_path / "adapter")
+    out = export(tmp_path / "adapter", tmp_path / "out", base_model=tmp_path / "base", check=True)
+    assert lost_share(AutoModelForCausalLM.from_pretrained(out), tuned, onevision) < 0.02
