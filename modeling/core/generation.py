@@ -58,7 +58,8 @@ class MultimodalGenerationMixin(GenerationMixin):
         if settings.pad_token_id in self._stop_ids():  # Before the prompt it is padding, and within it ends a turn.
             mask = mask.cummax(-1).values
         if (span_types := model_kwargs.get("span_types")) is not None:
-            mask = mask | (span_types[:, -mask.shape[1] :] > 0).to(mask.device)
+            in_span = torch.nn.functional.pad(span_types > 0, (0, mask.shape[1] - span_types.shape[1]))
+            mask = mask | in_span.to(mask.device)
         return mask
 
     def stand_in_id(self) -> int:

@@ -64,7 +64,7 @@ def test_auto_model_gives_the_backbone(moe):
 
 def test_auxiliary_loss_is_added_when_asked_for_and_ignores_padding(moe):
     row = moe.training_examples()[0]
-    batch = ChatCollator(moe.processor)([row])
+    batch = ChatCollator(moe.processor, match_inference=False)([row])
     plain, balanced = moe.model(**batch), moe.model(**batch, output_router_logits=True)
     assert plain.aux_loss is None
     assert_close(balanced.loss - plain.loss, 0.001 * balanced.aux_loss, 1e-6)
@@ -150,7 +150,7 @@ def test_tool_calls_and_reasoning_are_rendered_and_labelled(official):
         {"role": "tool", "content": "46"},
         {"role": "assistant", "content": "It is 46."},
     ]
-    batch = ChatCollator(official)([{"messages": messages, "tools": tools}])
+    batch = ChatCollator(official, match_inference=False)([{"messages": messages, "tools": tools}])
     assert batch.input_ids[0].tolist() == official.tokenizer.apply_chat_template(messages, tools=tools).input_ids
     assert official.decode(batch["labels"][batch["labels"] != -100]) == (
         'Ask.\n</think>\n<|action_start|><|plugin|>\n{"name": "mass", "parameters": {"of": "<SMILES>CCO</SMILES>"}}\n'
@@ -167,7 +167,7 @@ def test_domain_tags_stay_tags_across_images_turns_and_escapes(official, opening
     prompt = official.apply_chat_template(messages)
     expanded = prompt.replace("<IMG_CONTEXT>", f"<img>{'<IMG_CONTEXT>' * official.image_seq_length}</img>")
     expected = tokenizer(expanded).input_ids
-    batch = ChatCollator(official)([{"messages": messages}])
+    batch = ChatCollator(official, match_inference=False)([{"messages": messages}])
     assert batch.input_ids[0].tolist() == expected
     assert official.decode(batch["labels"][batch["labels"] != -100]) == f"{molecule}<|im_end|>"
 

@@ -43,7 +43,7 @@ def test_logits_and_gradients_equal_the_stock_class(variant, tmp_path):
     contents += [[image(90, 60), image(20, 70), image(44, 44)], [video(1)], [video(5)], [video(2), image(100, 60)]]
     for content in contents:
         messages = [user(*content, "What is it?"), reply("A thing.")]
-        batch = ChatCollator(ours.processor)([{"messages": messages}])
+        batch = ChatCollator(ours.processor, match_inference=False)([{"messages": messages}])
         stock_batch = encode(stock_processor, messages, add_generation_prompt=False)
         assert batch.input_ids.equal(stock_batch.input_ids)
         actual, expected = ours.model(**batch), stock_model(**stock_batch, labels=batch["labels"])
