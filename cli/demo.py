@@ -11,10 +11,12 @@ _TEST_DIGITS = len(DEMO_SPLITS["test"])
 
 
 def demo(
-    out: Annotated[Path, Option(metavar="DIR", help="Where the model goes.")] = Path("polyvlm-demo"),
-    steps: Annotated[int, Option(min=1, help="Training steps of 8 digits.")] = DEMO_STEPS,
-    test_digits: Annotated[int, Option(min=1, max=_TEST_DIGITS, help="Unseen digits to score.")] = _TEST_DIGITS,
-    overwrite: Annotated[bool, Option("--overwrite", help="Write into DIR although it has files.")] = False,
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the model.")] = Path("polyvlm-demo"),
+    steps: Annotated[int, Option(min=1, help="The number of training steps, of 8 digits each.")] = DEMO_STEPS,
+    test_digits: Annotated[
+        int, Option(min=1, max=_TEST_DIGITS, help="How many unseen digits to score.")
+    ] = _TEST_DIGITS,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier demo in DIR. Other files stay.")] = False,
 ) -> None:
     """Teach SmolVLM to read digits in small tiles. After an interruption, the same command resumes."""
     from .demo_run import run_demo

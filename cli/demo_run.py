@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..hub_upload.export import export
+from ..hub_upload.manifest import Manifest
+from ..hub_upload.model_files import CONFIG
+from ..hub_upload.staging import require_free, staged
 from ..loading.load import load
 from ..processors.core.task import Task
 from ..training import demo as digits
@@ -15,11 +18,12 @@ from ..utils.defaults import DEFAULT_MODEL
 from ..utils.distributed import with_bar
 from ..utils.errors import InputError
 
+_SHEET, _DIGIT = "samples.png", "digit.png"
+
 
 def run_demo(out: Path, steps: int, test_digits: int, overwrite: bool) -> None:
     test, work = digits.load_digits("test")[:test_digits], out / ".unfinished"
-    if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not overwrite and not work.is_dir())):
-        raise InputError(f"{out} exists and is not an empty folder. Choose another `--out`, or pass `--overwrite`.")
+    _require_free(out, overwrite or work.is_dir())
     started, name = time.monotonic(), out.resolve().name
     with RunFolder(work).claim():
         print(f"Fine-tuning {DEFAULT_MODEL} on scikit-learn's handwritten digits.")
@@ -31,13 +35,35 @@ def run_demo(out: Path, steps: int, test_digits: int, overwrite: bool) -> None:
 
         print("Exporting the model with its code and its card", flush=True)
         exported = export(run.path, work / "export" / name, dtype="float32", overwrite=True, progress=print)
-        digits.save_sheet(test, replies, exported / "samples.png")
-        test[0].image.save(exported / "digit.png")
-        RunFolder(out).replace_model(exported)
+        digits.save_sheet(test, replies, exported / _SHEET)
+        test[0].image.save(exported / _DIGIT)
+        _move_export(exported, out)
     shutil.rmtree(work)
     seconds = time.monotonic() - started
-    print(f"Done in {seconds:.0f} s. The model is in {out}, and {out / 'samples.png'} shows its answers.")
-    print("Ask it:", shlex.join(["polyvlm", "chat", str(out), str(out / "digit.png"), "--prompt", digits.QUESTION]))
+    print(f"Done in {seconds:.0f} s. The model is in {out}, and {out / _SHEET} shows its answers.")
+    print("Ask it:", shlex.join(["polyvlm", "chat", str(out), str(out / _DIGIT), "--prompt", digits.QUESTION]))
+
+
+def _require_free(out: Path, overwrite: bool) -> None:
+    """Refuse, before any training, a folder in which the demo would replace anything but an earlier demo."""
+    if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not overwrite)):
+        raise InputError(f"{out} exists and is not an empty folder. Choose another `--out`, or pass `--overwrite`.")
+    names = (CONFIG, _SHEET, _DIGIT)
+    if (present := [name for name in names if (out / name).exists()]) and len(present) < len(names):
+        raise InputError(
+            f"{out} holds {present[0]}, which no demo wrote and which is not replaced. Choose another `--out`."
+        )
+    require_free(out.resolve(), overwrite=True)
+
+
+def _move_export(exported: Path, out: Path) -> None:
+    _require_free(out, overwrite=True)
+    with staged(out.resolve(), overwrite=True) as draft:
+        for file in exported.iterdir():
+            file.rename(draft / file.name)
+        Manifest.of_new_export(draft, ["image"]).write(draft)
+        for name in (_SHEET, _DIGIT):  # The demo of an earlier release has no manifest that lists them.
+            (out / name).unlink(missing_ok=True)
 
 
 def _score(source: str | Path, questions: Sequence[digits.Question], moment: str) -> tuple[list[str], float]:

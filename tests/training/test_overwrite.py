@@ -1,4 +1,4 @@
-"""`polyvlm train --overwrite` replaces an earlier run and nothing else, and a run's files hold no credentials."""
+"""`--overwrite` replaces only what `train` or `demo` wrote, and a run's files hold no credentials."""
 
 import os
 import shutil
@@ -6,6 +6,8 @@ import socket
 from pathlib import Path
 
 import pytest
+
+from polyvlm.cli.main import main
 
 from .runs import assert_same_run, chat, contents, train, write_examples
 
@@ -67,3 +69,12 @@ def test_a_skipped_example_is_listed_without_the_credentials_of_its_url(model, e
     assert "/a.png" in Path("out/skipped-rows.json").read_text()
     assert not [path for path, content in contents("out").items() if b"secret" in content and path.suffix == ".json"]
     assert "secret" not in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize("name", ["config.json", "digit.png", "README.md", "training.json"])
+def test_the_demo_keeps_files_that_no_demo_wrote(name, capsys):
+    Path("out").mkdir()
+    Path("out", name).write_text("{}")
+    assert main(["demo", "--out", "out", "--overwrite"]) == 1
+    assert f"holds {name}" in capsys.readouterr().err
+    assert os.listdir("out") == [name]
