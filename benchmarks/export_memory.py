@@ -31,10 +31,11 @@ def build(folder: Path, layers: int) -> None:
 
 
 def measure(folder: Path) -> None:
+    size = (folder / "base/model.safetensors").stat().st_size
     imports, started = peak(), time.process_time()
-    out = polyvlm.export(folder / "adapter", folder / "out", base_model=folder / "base", check=False)
+    polyvlm.export(folder / "adapter", folder / "out", base_model=folder / "base", check=False)
     print(
-        f"{(out / 'model.safetensors').stat().st_size / 1e9:.2f} GB of weights: peak {peak():.2f} GB, of which imports "
+        f"{size / 1e9:.2f} GB of weights: peak {peak():.2f} GB, of which imports "
         f"{imports:.2f} GB; {time.process_time() - started:.0f} s of CPU"
     )
 
