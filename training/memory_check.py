@@ -1,5 +1,6 @@
 """Whether a run fits in the machine's memory, and what would make it fit."""
 
+import math
 import os
 import sys
 from collections.abc import Iterator
@@ -64,30 +65,24 @@ class MemoryCheck:
         return f"Use a smaller model or a larger machine. These do not suffice: {listed or 'none applies'}."
 
     def _alternatives(self) -> Iterator[tuple[str, Workload]]:
-        workload, settings = self.workload, self.workload.settings
-        lora, leanest = (
-            ("LoRA and " if settings.full else ""),
-            workload.changed(full=False, quantize=Quantization.four_bit),
-        )
-        single = BatchSize(*(-(-size // settings.batch_size) for size in workload.batch))
+        now, settings = self.workload, self.workload.settings
+        lora = "LoRA and " if settings.full else ""
+        single = BatchSize(*(math.ceil(size / settings.batch_size) for size in now.batch))
         half = Precision.bfloat16 if settings.dtype == Precision.float32 else settings.dtype
-        yield "`--gradient-checkpointing`", replace(workload, checkpointing=True)
-        yield (
-            f"`--batch-size 1 --accumulate {settings.batch_size * settings.accumulate}`",
-            replace(workload, batch=single),
-        )
-        yield f"`--dtype {half}`", workload.changed(dtype=half)
-        yield "LoRA, without `--full`", workload.changed(full=False)
+        yield "`--gradient-checkpointing`", replace(now, checkpointing=True)
+        yield f"`--batch-size 1 --accumulate {settings.batch_size * settings.accumulate}`", replace(now, batch=single)
+        yield f"`--dtype {half}`", now.changed(dtype=half)
+        yield "LoRA, without `--full`", now.changed(full=False)
         for bits in Quantization:
-            yield f"{lora}`--quantize {bits}`", workload.changed(full=False, quantize=bits)
+            yield f"{lora}`--quantize {bits}`", now.changed(full=False, quantize=bits)
         flags = f"`--quantize 4bit --dtype {half} --gradient-checkpointing --batch-size 1`"
-        yield f"{lora}{flags}", replace(leanest.changed(dtype=half), checkpointing=True, batch=single)
-        if workload.device.type != "cpu" and not settings.quantize:
-            sharded = (replace(workload, shards=count) for count in range(workload.shards + 1, _MOST_SHARDS + 1))
-            if enough := next(
-                (shared for shared in sharded if self.model.estimate(shared).total <= self.available), None
-            ):
-                yield f"a launcher, as in `accelerate launch --use_fsdp --num_processes {enough.shards}`", enough
+        leanest = now.changed(full=False, quantize=Quantization.four_bit, dtype=half)
+        yield f"{lora}{flags}", replace(leanest, checkpointing=True, batch=single)
+        if now.device.type != "cpu" and not settings.quantize:
+            for count in range(now.shards + 1, _MOST_SHARDS + 1):
+                if self.model.estimate(sharded := replace(now, shards=count)).total <= self.available:
+                    yield f"a launcher, as in `accelerate launch --use_fsdp --num_processes {count}`", sharded
+                    return
 
 
 def shards() -> int:

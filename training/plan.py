@@ -40,21 +40,23 @@ class RunData:
         return ("data", "eval_data") if self.eval_data else ("data",)
 
 
-@dataclass(frozen=True)
+@dataclass
 class RunPlan:
-    settings: Settings  # With every default filled in.
     method: Supervised
     training: Selection
     evaluation: Selection | None
-    scorer: Scorer | None
     checked: CheckedData
     record: RunRecord
     checkpoint: Path | None = None  # The one to resume from.
     done: int = 0  # The steps that this checkpoint has taken.
 
-    @property
-    def steps(self) -> int:
-        return self.settings.total_steps(len(self.training))
+    def __post_init__(self) -> None:
+        self.settings = settings = self.method.settings
+        self.steps = settings.total_steps(len(self.training))
+        self.method.check(self.training, self.evaluation)
+        self.scorer = None
+        if self.evaluation and settings.metrics:
+            self.scorer = Scorer(self.evaluation, self.method.processor, settings.metrics, settings.max_new_tokens)
 
 
 def plan_run(requested: Settings, data: RunData, folder: RunFolder, overwrite: bool, workers: int) -> RunPlan | None:
@@ -77,9 +79,11 @@ def plan_run(requested: Settings, data: RunData, folder: RunFolder, overwrite: b
         done, checkpoint = on_main(folder.last_complete_checkpoint)
         if checkpoint:
             plan = _resumed_plan(settings, processor.with_task(task), datasets, folder, earlier)
-            return replace(plan, checkpoint=checkpoint, done=done)
+            plan.checkpoint, plan.done = checkpoint, done
+            return plan
     plan = _new_plan(settings, processor, data, folder, workers)
-    return replace(plan, record=replace(plan.record, default_rate=has_default_rate))
+    plan.record = replace(plan.record, default_rate=has_default_rate)
+    return plan
 
 
 def _new_plan(
@@ -106,7 +110,6 @@ def _new_plan(
     if settings.eval_split:
         checked = replace(checked, held_out=on_main(hold_out, examples, good, settings.eval_split, settings.seed))
     training, evaluation = _divide(datasets, checked)
-    method.check(training, evaluation)
     skipped = sum(map(len, checked.skipped.values()))
     record = RunRecord(
         base_model=_base_model(settings),
@@ -121,7 +124,7 @@ def _new_plan(
         media=[media.modality for media in media_of(parse_messages(training[0]["messages"]))],
         task=asdict(processor.task),
     )
-    return RunPlan(settings, method, training, evaluation, _scorer(method, evaluation), checked, record)
+    return RunPlan(method, training, evaluation, checked, record)
 
 
 def _resumed_plan(
@@ -134,10 +137,7 @@ def _resumed_plan(
     if settings.eval_split and checked.held_out is None:
         good = _good_indices(datasets["data"], checked.skipped.get("data", {}))
         checked = replace(checked, held_out=sorted(random_split(good, settings.eval_split, settings.seed)))
-    training, evaluation = _divide(datasets, checked)
-    method.check(training, evaluation)
-    record = replace(record, results=None)
-    return RunPlan(settings, method, training, evaluation, _scorer(method, evaluation), checked, record)
+    return RunPlan(method, *_divide(datasets, checked), checked, replace(record, results=None))
 
 
 def _read(name: str, data: RunData, settings: Settings, task: Task) -> Examples:
@@ -159,11 +159,6 @@ def _divide(datasets: Datasets, checked: CheckedData) -> tuple[Selection, Select
     if others := datasets.get("eval_data"):
         return training, Selection(others, _good_indices(others, checked.skipped.get("eval_data", ())))
     return training, Selection(examples, checked.held_out) if checked.held_out else None
-
-
-def _scorer(method: Supervised, evaluation: Selection | None) -> Scorer | None:
-    metrics, limit = method.settings.metrics, method.settings.max_new_tokens
-    return Scorer(evaluation, method.processor, metrics, limit) if evaluation and metrics else None
 
 
 def _base_model(settings: Settings) -> str:

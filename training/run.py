@@ -81,8 +81,8 @@ class Run:
         return record
 
     def _run_trainer(self, plan: RunPlan, model: TrainableModel) -> None:
-        cache_bytes = int(self.feature_cache * 2**30)
-        trainer = plan.method.trainer(model, self._arguments(plan), plan.training, plan.evaluation, cache_bytes)
+        trainer = plan.method.trainer(model, self._arguments(plan), plan.training, plan.evaluation)
+        trainer.feature_cache.budget = int(self.feature_cache * 2**30)
         if plan.checkpoint and plan.settings.full:
             # The weights load only now, because the reference model must copy the first ones. The checkpoint's config
             # is not used: `Trainer` adds a pad token to it, whose embedding would then stop learning.

@@ -24,6 +24,7 @@ Config = TypeVar("Config", bound=TrainingArguments)
 
 
 class RunTrainer(Trainer):
+    feature_cache: FeatureCache
     scorer: Scorer | None = None
     has_checkpoint_weights = False
 
@@ -60,19 +61,15 @@ class Supervised:
         """Refuse a dataset that this method cannot use, although each example is good."""
 
     def trainer(
-        self,
-        model: TrainableModel,
-        arguments: dict[str, Any],
-        training: Selection,
-        evaluation: Selection | None,
-        cache_bytes: int,
+        self, model: TrainableModel, arguments: dict[str, Any], training: Selection, evaluation: Selection | None
     ) -> RunTrainer:
-        """`arguments` are those of `TrainingArguments`, and `cache_bytes` is the bytes of features to keep."""
+        """`arguments` are the keywords of `TrainingArguments`."""
         config, collator = on_one_gpu(TrainingArguments(**arguments)), self._collator()
         trainer = RunTrainer(model, config, collator, training, evaluation, self.processor)  # type: ignore[arg-type]
+        trainer.feature_cache = FeatureCache(model, 0).attach()
         # Where weights are sharded, all processes must run the same encoders.
         if not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
-            collator.frozen = FeatureCache(model, cache_bytes).attach().modalities
+            collator.frozen = trainer.feature_cache.modalities
         return trainer
 
     def _collator(self) -> ItemCollator:

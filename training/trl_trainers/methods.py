@@ -55,21 +55,14 @@ class Preferences(Supervised):
         return PreferenceCollator(self.processor).sequences(example)
 
     def trainer(
-        self,
-        model: TrainableModel,
-        arguments: dict[str, Any],
-        training: Selection,
-        evaluation: Selection | None,
-        cache_bytes: int,
+        self, model: TrainableModel, arguments: dict[str, Any], training: Selection, evaluation: Selection | None
     ) -> RunTrainer:
         settings = self.settings
         config = on_one_gpu(trl.DPOConfig(**arguments, beta=settings.beta or 0, max_length=settings.max_length))
         data = {"train_dataset": training, "eval_dataset": evaluation, "processing_class": self.processor}
         trainer = _DPOTrainer(model, args=config, **data)
-        trainer.feature_cache.budget = cache_bytes
-        trainer.data_collator.max_length = (
-            settings.max_length
-        )  # `--max-length 1024` is meant, though it is TRL's default.
+        # `--max-length 1024` is meant to cut, although the trainer takes TRL's default for no limit.
+        trainer.data_collator.max_length = settings.max_length
         return trainer
 
 
@@ -97,12 +90,7 @@ class Rewards(Supervised):
                 check_arguments(name, reward, columns)
 
     def trainer(
-        self,
-        model: TrainableModel,
-        arguments: dict[str, Any],
-        training: Selection,
-        evaluation: Selection | None,
-        cache_bytes: int,
+        self, model: TrainableModel, arguments: dict[str, Any], training: Selection, evaluation: Selection | None
     ) -> RunTrainer:
         """TRL counts replies where the command counts examples. A batch's groups are sampled together."""
         settings, group = self.settings, self.settings.num_generations or 1
@@ -119,9 +107,7 @@ class Rewards(Supervised):
             "pad_to_multiple_of": None,
         }
         config, rows = on_one_gpu(trl.GRPOConfig(**arguments)), (_Rows(training), evaluation and _Rows(evaluation))
-        trainer = _GRPOTrainer(model, list(self.rewards.values()), config, *rows, self.processor)
-        trainer.feature_cache.budget = cache_bytes
-        return trainer
+        return _GRPOTrainer(model, list(self.rewards.values()), config, *rows, self.processor)
 
 
 @dataclass
