@@ -75,7 +75,7 @@ class MultimodalConfig(PreTrainedConfig):
 
     @classmethod
     def from_stock(cls, config: PreTrainedConfig | None, options: dict[str, Any] | None = None) -> Any:
-        """`config` as this class if it is of the `stock_class`. With hub `options`, it also knows its file again."""
+        """Convert a `config` of the `stock_class` to this class. With hub `options`, reread its file for saving."""
         if config is None or type(config) is not cls.stock_class:
             return config
         converted = cls.__new__(cls)
@@ -108,7 +108,7 @@ class MultimodalConfig(PreTrainedConfig):
 
 
 def _official_spelling(values: dict[str, Any]) -> dict[str, Any]:
-    """Use the keys of transformers 4, which the checkpoints have. Older readers ignore the new ones in silence."""
+    """Use the keys of transformers 4, which the checkpoints have. Older readers silently ignore the new ones."""
     values = {key: _official_spelling(value) if _is_config(key, value) else value for key, value in values.items()}
     if "dtype" in values:
         values["torch_dtype"] = values.pop("dtype")

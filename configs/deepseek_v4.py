@@ -12,7 +12,7 @@ GROUP = 4  # An image's body lies on the groups that the finer compressor pools.
 _RATIOS = {"sliding_attention": 0, "compressed_sparse_attention": GROUP, "heavily_compressed_attention": 128}
 
 
-class Slot(IntEnum):
+class BlockToken(IntEnum):
     """What a position of a block holds. Its id is the vocabulary's size plus this."""
 
     START = 0
@@ -34,12 +34,15 @@ def block_length(rows: int, columns: int) -> int:
 
 
 def block_layout(rows: int, columns: int, lead: int) -> list[int]:
-    """A block, position by position: a marker's `Slot`, or `len(Slot)` plus the number of a cell."""
-    lines = [[*range(len(Slot) + row * columns, len(Slot) + (row + 1) * columns), Slot.NEWLINE] for row in range(rows)]
-    lines += [[Slot.PAD] * (columns + 1)] * (rows % 2)
+    """A block, position by position: a marker's `BlockToken`, or `len(BlockToken)` plus the number of a cell."""
+    lines = [
+        [*range(len(BlockToken) + row * columns, len(BlockToken) + (row + 1) * columns), BlockToken.NEWLINE]
+        for row in range(rows)
+    ]
+    lines += [[BlockToken.PAD] * (columns + 1)] * (rows % 2)
     pairs = zip(lines[::2], lines[1::2], strict=True)
     body = [entry for pair in pairs for column in zip(*pair, strict=True) for entry in column]
-    return [*[Slot.PAD] * lead, Slot.START, *body, *[Slot.PAD] * (-len(body) % GROUP), Slot.END]
+    return [*[BlockToken.PAD] * lead, BlockToken.START, *body, *[BlockToken.PAD] * (-len(body) % GROUP), BlockToken.END]
 
 
 class DeepseekV4VisionConfig(MultimodalConfig, DeepseekV4Config):

@@ -17,7 +17,7 @@ _QWEN_STOPS = ("<|im_end|>", "<|endoftext|>")
 
 
 class Release(NamedTuple):
-    """What differs between the versions and is in no file of theirs."""
+    """What differs between the versions and is not recorded in their files."""
 
     name: str
     decoder: type[PreTrainedConfig]

@@ -16,9 +16,9 @@ from ..utils.errors import InputError, require_integer
 
 # The version whose decoder is of each type.
 _VERSIONS = {"llama": 4.0, "qwen2": 2.6, "qwen3": 4.5}
-# An image's vectors start this many times larger than the text's embeddings. At their size, the first layers' outputs
-# drown them and training takes far longer to notice the image.
-_LOUDNESS = 100
+# An image's vectors start this many times larger than the text's embeddings. At the same size, the first layers'
+# outputs would swamp them, and training takes far longer to notice the image.
+_FEATURE_SCALE = 100
 _TOKENS = [PLACEHOLDER, *(f"<{slash}{name}>" for name in ("image", "slice", "image_id") for slash in ("", "/"))]
 
 
@@ -37,12 +37,12 @@ def from_parts(
 
     Args:
         vision: The hub id or folder of a SigLIP model.
-        language: That of a Llama, Qwen2 or Qwen3 chat model.
+        language: The hub id or folder of a Llama, Qwen2 or Qwen3 chat model.
         query_num: The tokens that each view of an image takes.
-        scale_resolution: A view has about the square of this in pixels. The default is the tower's size.
+        scale_resolution: The side of a square with as many pixels as a view. The default is the tower's size.
         max_slice_nums: The most slices of an image.
-        vision_layers: Keep only so many of the tower's first blocks.
-        chat_template: A template in place of the language model's.
+        vision_layers: Keep only this number of the tower's first blocks.
+        chat_template: A template to use instead of the language model's.
         dtype: The type of the weights.
 
     Returns:
@@ -74,7 +74,7 @@ def from_parts(
             raise InputError(f"`vision_layers` is {vision_layers}, but the tower has {tower.config.num_hidden_layers}.")
         tower.config.num_hidden_layers = vision_layers
     decoder = AutoModelForCausalLM.from_pretrained(language, dtype=dtype, use_kernels=False)
-    _make_room(decoder, len(tokenizer))
+    _add_embeddings(decoder, len(tokenizer))
 
     scale_resolution = tower.config.image_size if scale_resolution is None else scale_resolution
     require_integer("scale_resolution", scale_resolution, least=tower.config.patch_size)
@@ -101,7 +101,7 @@ def from_parts(
 
 
 @torch.no_grad()
-def _make_room(decoder: PreTrainedModel, size: int) -> None:
+def _add_embeddings(decoder: PreTrainedModel, size: int) -> None:
     """Give new tokens the mean embedding, which keeps the model from writing them."""
     known = decoder.config.vocab_size
     if size > known:
@@ -125,7 +125,7 @@ def _assemble(
     # Larger query and key weights make each query start on patches of its own, and not on the mean of all.
     for weight in backbone.resampler.attn.in_proj_weight.chunk(3)[:2]:
         weight *= 2.5
-    backbone.resampler.proj *= _LOUDNESS * decoder.get_input_embeddings().get_parameter("weight").float().std()
+    backbone.resampler.proj *= _FEATURE_SCALE * decoder.get_input_embeddings().get_parameter("weight").float().std()
 
     model.generation_config = decoder.generation_config
     added = tokenizer.get_added_vocab()

@@ -28,7 +28,7 @@ from ..layers.parallel import attach_to_graph, has_peers, is_sharded, reentrant_
 from ..layers.tracing import is_traced, require_all
 from .base import MultimodalPreTrainedModel
 from .mixed_adapters import encode_per_adapter
-from .spans import Features, check_spans, features_of, merge, without_padding
+from .spans import EncoderOutputs, Features, MediaInputs, check_spans, features_of, merge, without_padding
 from .virtual_tokens import after_virtual_tokens
 
 # The input that carries each modality's content, in every family.
@@ -92,13 +92,13 @@ class MultimodalModel(MultimodalPreTrainedModel):
         if len({ids.get(modality) for modality in modalities}) < len(modalities):
             raise InputError("the ids do not show which media goes where. Pass the processor's `mm_token_type_ids`.")
         token_types = torch.zeros_like(input_ids)
-        # Where modalities share a placeholder, it goes to the one that is given, or else to the first.
+        # Where modalities share a placeholder, it goes to the one that has media, or else to the first.
         for modality in (*reversed(ids), *(name for name in modalities if name in ids)):
             token_types = token_types.masked_fill(input_ids == ids[modality], TOKEN_TYPES[modality])
         return token_types
 
     def get_position_ids(
-        self, token_types: torch.Tensor, attention_mask: AttentionMask, media: Mapping[str, Any], cache: Cache | None
+        self, token_types: torch.Tensor, attention_mask: AttentionMask, media: MediaInputs, cache: Cache | None
     ) -> torch.Tensor | None:
         """Positions for tokens that follow those in `cache` and end where `attention_mask` ends. Padding takes none."""
         if not is_padding_mask(attention_mask):
@@ -165,7 +165,7 @@ class MultimodalModel(MultimodalPreTrainedModel):
         layouts = [name for names in cls.layout_inputs.values() for name in names]
         return list(dict.fromkeys([*MAIN_INPUTS.values(), *layouts, *map(count_name, cls.layout_inputs)]))
 
-    def take_media(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+    def take_media(self, kwargs: dict[str, Any]) -> MediaInputs:
         """Remove the media inputs from `kwargs` and return them."""
         taken = {name: kwargs.pop(name, None) for name in self.media_input_names()}
         # A slice of a batch whose sequences have no media holds empty tensors.
@@ -184,7 +184,7 @@ class MultimodalModel(MultimodalPreTrainedModel):
                 "or pass the features as `mm_encoder_outputs`."
             )
 
-    def run_tower(self, modality: str, *inputs: Any, options: Mapping[str, Any]) -> Any:
+    def run_tower(self, modality: str, *inputs: object, options: Mapping[str, object]) -> Any:
         """Call the modality's encoder, for the layer outputs that the call's `options` or the configs ask for."""
         tower = self.get_encoder(modality)
         defaults = {name: getattr(self.config, name) or getattr(tower.config, name) for name in LAYER_OUTPUTS}
@@ -192,15 +192,15 @@ class MultimodalModel(MultimodalPreTrainedModel):
         return tower(*inputs, **{name: value for name, value in flags.items() if value})
 
     def encode_media(
-        self, media: Mapping[str, Any], precomputed: Mapping[str, Any] | None = None
+        self, media: MediaInputs, precomputed: EncoderOutputs | None = None
     ) -> dict[str, BaseModelOutputWithPooling]:
         """Each modality's encoder output: the precomputed one, or that for its inputs in `media`."""
         return self._run_encoders(media, precomputed, is_sharded(self), self.device)[0]
 
     def _run_encoders(
         self,
-        media: Mapping[str, Any],
-        precomputed: Mapping[str, Any] | None,
+        media: MediaInputs,
+        precomputed: EncoderOutputs | None,
         sync_ranks: bool,
         device: torch.device,
         **flags: bool,
@@ -234,7 +234,7 @@ class MultimodalModel(MultimodalPreTrainedModel):
     def get_token_types(
         self, tokens: torch.Tensor, token_types: torch.Tensor | None, modalities: Collection[str]
     ) -> torch.Tensor:
-        """The call's `mm_token_type_ids` once checked against `tokens` (ids or embeddings), or else those found."""
+        """Check the call's `mm_token_type_ids` against `tokens` (ids or embeddings). Without any, find the spans."""
         if token_types is None and tokens.ndim == 2:
             return self.find_spans(tokens, modalities)
         if token_types is None:
@@ -256,7 +256,7 @@ class MultimodalModel(MultimodalPreTrainedModel):
         return token_types
 
     def _check_layout(
-        self, token_types: torch.Tensor, features: Features, media: Mapping[str, Any], inputs: Mapping[str, Any]
+        self, token_types: torch.Tensor, features: Features, media: MediaInputs, inputs: Mapping[str, Any]
     ) -> dict[str, Any]:
         """Check each example's spans and the caller's positions. Returns what changes in the decoder's `inputs`."""
         position_ids, mask, cache = inputs["position_ids"], inputs["attention_mask"], inputs["cache"]
@@ -268,7 +268,7 @@ class MultimodalModel(MultimodalPreTrainedModel):
             return {}
         if is_packed(position_ids, mask, cache):
             changes = packed_options(self.config.get_text_config(), len(token_types), lengths, inputs)
-        if lengths:  # A family with several axes gets them after the one that counts each example's tokens.
+        if lengths:  # Positions on several axes are appended to the axis that counts each example's tokens.
             real = unpack(torch.ones_like(token_types, dtype=torch.bool), lengths)
             axes = self.get_position_ids(unpack(token_types, lengths), real, media, None)
             if axes is not None and axes.ndim == 3:
@@ -277,16 +277,16 @@ class MultimodalModel(MultimodalPreTrainedModel):
         self.check_position_ids(position_ids, features)
         return changes | {"position_ids": position_ids}
 
-    def _reach_every_parameter(self, hidden: torch.Tensor, media: Mapping[str, Any]) -> torch.Tensor:
+    def _reach_every_parameter(self, hidden: torch.Tensor, media: MediaInputs) -> torch.Tensor:
         """`hidden`, linked to the trained parameters that the batch may not have used.
 
-        DDP waits for each of them. And with a frozen decoder, a batch of text would have no gradient at all.
+        DDP waits for a gradient of each. With a frozen decoder, a batch of text would also have no gradient at all.
         """
         frozen = not any(parameter.requires_grad for parameter in self.get_decoder().parameters())
         if not (frozen or has_peers()):
             return hidden
         encoders = [self.get_encoder(modality) for modality, main in MAIN_INPUTS.items() if main in media]
-        # DDP must not hear of a parameter from two backward passes.
+        # DDP fails if two backward passes reach one parameter.
         reentrant = reentrant_parameters([self.get_decoder(), *(block for e in encoders for block in e.used_blocks())])
         trained = [weight for weight in self.parameters() if weight.requires_grad and weight not in reentrant]
         return attach_to_graph(hidden, trained, zeros=frozen)
@@ -322,7 +322,7 @@ class MultimodalModel(MultimodalPreTrainedModel):
         cache: Cache | None = None,
         inputs_embeds: torch.Tensor | None = None,
         mm_token_type_ids: torch.Tensor | None = None,
-        mm_encoder_outputs: Mapping[str, Any] | None = None,
+        mm_encoder_outputs: EncoderOutputs | None = None,
         **kwargs: Any,
     ) -> MultimodalMoeBaseModelOutputWithPast:
         """Take the processor's output and return the decoder's hidden states."""

@@ -47,10 +47,15 @@ class MultimodalPreTrainedModel(IntegrityMixin, PreTrainedModel):
         config = cls.config_class.from_stock(config, kwargs)
         # On a GPU, transformers would download kernels even for a local folder, and fail without the hub.
         kwargs.setdefault("use_kernels", kwargs.get("kernel_config") is not None)
-        return super().from_pretrained(*args, config=config, **kwargs)
+        loaded = super().from_pretrained(*args, config=config, **kwargs)
+        for module in (loaded[0] if isinstance(loaded, tuple) else loaded).modules():
+            # With AVX512-bf16, bitsandbytes would repack the weights on first use, which breaks saving and training.
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                module.support_avx512bf16_for_cpu = False
+        return loaded
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """This also takes a checkpoint's names. `Trainer` resumes with those, and would restore no weight."""
+        """This also takes a checkpoint's names. `Trainer` resumes with those, and would otherwise restore nothing."""
         return super().load_state_dict(in_memory_form(self, state_dict), *args, **kwargs)
 
     def _replicate_for_data_parallel(self) -> Any:
@@ -62,7 +67,7 @@ class MultimodalPreTrainedModel(IntegrityMixin, PreTrainedModel):
 
     @property
     def device(self) -> torch.device:
-        """Where the inputs belong. If the first weights are offloaded, that is where they are brought to run."""
+        """The device for the inputs. If the first weights are offloaded, it is the device on which they run."""
         device = super().device
         if device.type != "meta":
             return device
@@ -71,15 +76,15 @@ class MultimodalPreTrainedModel(IntegrityMixin, PreTrainedModel):
 
 
 def with_keywords(forward: Callable[..., Any], names: list[str]) -> Callable[..., Any]:
-    """`forward`, with `names` spelled out in its signature. `Trainer` drops the columns that it does not find there."""
+    """`forward`, with `names` added to its signature. `Trainer` drops the columns that it does not find there."""
 
     @functools.wraps(forward)
-    def spelled_out(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
         return forward(*args, **kwargs)
 
     signature = inspect.signature(forward)
     *named, var_keyword = signature.parameters.values()
     new = [name for name in names if name not in signature.parameters]
     added = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in new]
-    spelled_out.__dict__["__signature__"] = signature.replace(parameters=[*named, *added, var_keyword])
-    return spelled_out
+    wrapper.__dict__["__signature__"] = signature.replace(parameters=[*named, *added, var_keyword])
+    return wrapper

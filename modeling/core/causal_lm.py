@@ -1,4 +1,4 @@
-"""The thin class over a backbone: the head, the loss and `generate`."""
+"""The class that adds the head, the loss and `generate` to a backbone."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 from transformers import BitsAndBytesConfig, Cache, PreTrainedConfig
-from transformers.modeling_outputs import MultimodalMoeCausalLMOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPooling, MultimodalMoeCausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 from transformers.utils import can_return_tuple
@@ -22,6 +22,7 @@ from .backbone import MultimodalModel
 from .base import MultimodalPreTrainedModel, with_keywords
 from .generation import MultimodalGenerationMixin
 from .prompts import IGNORE
+from .spans import EncoderOutputs
 
 ItemCount = torch.Tensor | int | None  # The labelled tokens of a whole step, as `Trainer` counts them.
 # What `ChatCollator` reads from an example. Naming them in `forward` keeps `Trainer` from dropping them.
@@ -34,9 +35,9 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
     backbone_class: ClassVar[type[MultimodalModel]]
     base_model: MultimodalModel
     # The backbone's methods, for the modalities that it has.
-    get_image_features: Callable[..., Any]
-    get_video_features: Callable[..., Any]
-    get_audio_features: Callable[..., Any]
+    get_image_features: Callable[..., BaseModelOutputWithPooling]
+    get_video_features: Callable[..., BaseModelOutputWithPooling]
+    get_audio_features: Callable[..., BaseModelOutputWithPooling]
     accepts_loss_kwargs = True
     _tp_plan = {"lm_head": "colwise_gather_output"}
 
@@ -67,15 +68,10 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
         self.post_init()
 
     @classmethod
-    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
         if isinstance(settings := kwargs.get("quantization_config"), BitsAndBytesConfig):
             kwargs["quantization_config"] = cls.with_skip_list(settings)
-        loaded = super().from_pretrained(*args, **kwargs)
-        for module in (loaded[0] if isinstance(loaded, tuple) else loaded).modules():
-            # With AVX512-bf16, bitsandbytes would repack the weights on first use, which breaks saving and training.
-            if hasattr(module, "support_avx512bf16_for_cpu"):
-                module.support_avx512bf16_for_cpu = False
-        return loaded
+        return super().from_pretrained(*args, **kwargs)
 
     @classmethod
     def with_skip_list(cls, settings: BitsAndBytesConfig) -> BitsAndBytesConfig:
@@ -109,7 +105,7 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
         cache: Cache | None = None,
         inputs_embeds: torch.Tensor | None = None,
         mm_token_type_ids: torch.Tensor | None = None,
-        mm_encoder_outputs: Mapping[str, Any] | None = None,
+        mm_encoder_outputs: EncoderOutputs | None = None,
         labels: torch.Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | torch.Tensor = 0,
@@ -159,7 +155,7 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
         logits: torch.Tensor | None,
         logits_to_keep: int | torch.Tensor,
     ) -> torch.Tensor:
-        """The head runs on the labelled positions, unless `logits` are already those of all."""
+        """The loss at the labelled positions. It reuses `logits` if they cover every position."""
         if targets.shape != hidden.shape[:2]:
             raise InputError(f"`labels` has the shape {list(targets.shape)}, but the prompt {list(hidden.shape[:2])}.")
         labelled = targets != IGNORE
@@ -194,7 +190,7 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
         return load_balancing_loss_func(tuple(router_logits), router_logits[0].shape[-1], top_k, real)  # type: ignore[arg-type, return-value]
 
 
-def _refuse_raw_columns(kwargs: Mapping[str, Any]) -> None:
+def _refuse_raw_columns(kwargs: Mapping[str, object]) -> None:
     if raw := [name for name in EXAMPLE_COLUMNS if kwargs.get(name) is not None]:
         raise InputError(f"the model got raw `{raw[0]}`. Pass examples through the processor or `ChatCollator` first.")
 

@@ -54,7 +54,7 @@ class MultimodalGenerationMixin(GenerationMixin):
         self, inputs: torch.Tensor, settings: GenerationConfig, model_kwargs: dict[str, Any]
     ) -> Any:
         """For a call without a mask, transformers hides every pad token. That may also be a part of the prompt."""
-        mask: Any = super()._prepare_attention_mask_for_generation(inputs, settings, model_kwargs)  # type: ignore[misc]
+        mask: Any = super()._prepare_attention_mask_for_generation(inputs, settings, model_kwargs)
         if settings.pad_token_id in self._stop_ids():  # Before the prompt it is padding, and within it ends a turn.
             mask = mask.cummax(-1).values
         if (span_types := model_kwargs.get("span_types")) is not None:
@@ -94,41 +94,43 @@ class MultimodalGenerationMixin(GenerationMixin):
     def _prepare_prompts(self, kwargs: dict[str, Any], labels: torch.Tensor | None) -> None:
         join_sequence_media(kwargs)
         if labels is not None:
-            given = [modality for modality, name in MAIN_INPUTS.items() if kwargs.get(name) is not None]
-            token_types = self.base_model.get_token_types(kwargs["input_ids"], kwargs.get("mm_token_type_ids"), given)
+            modalities = [modality for modality, name in MAIN_INPUTS.items() if kwargs.get(name) is not None]
+            token_types = self.base_model.get_token_types(
+                kwargs["input_ids"], kwargs.get("mm_token_type_ids"), modalities
+            )
             cut_before_reply(kwargs, labels, token_types, self.generation_config.pad_token_id or 0)
         move_padding_left(kwargs)
-        if "span_features" not in kwargs:  # Those of an assistant come prepared.
+        if "span_features" not in kwargs:  # An assistant model's inputs are already prepared.
             if kwargs.get("assistant_model") is not None:
                 kwargs["assistant_inputs"] = self._assistant_inputs(kwargs)
             self._prepare_media(kwargs)
 
     def _assistant_inputs(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The media as the assistant's own encoders see it. Without it, only the drafts are worse."""
-        assistant, given = unwrap(kwargs["assistant_model"]), without_nones(kwargs).keys()
+        """The media, encoded by the assistant model. If it cannot take them, it drafts from the text alone."""
+        assistant, passed = unwrap(kwargs["assistant_model"]), without_nones(kwargs).keys()
         inputs: dict[str, Any] = {"span_features": None} if isinstance(assistant, MultimodalGenerationMixin) else {}
-        if not given & {*MAIN_INPUTS.values(), "mm_encoder_outputs"}:
+        if not passed & {*MAIN_INPUTS.values(), "mm_encoder_outputs"}:
             return inputs
         try:
-            if not inputs or given & {"mm_encoder_outputs", "assistant_tokenizer"}:
+            if not inputs or passed & {"mm_encoder_outputs", "assistant_tokenizer"}:
                 raise InputError("it must be a polyvlm model with the same processor, and get the media unencoded.")
-            own = {name: one.to(assistant.device) for name, one in kwargs.items() if torch.is_tensor(one)}
-            assistant._prepare_media(own)
+            prepared = {name: value.to(assistant.device) for name, value in kwargs.items() if torch.is_tensor(value)}
+            assistant._prepare_media(prepared)
         except InputError as error:
             warnings.warn(f"The `assistant_model` drafts without the media: {error}", stacklevel=4)
             return inputs
-        return {name: own[name] for name in own.keys() & {*_SPAN_INPUTS, "position_ids"}}
+        return {name: prepared[name] for name in prepared.keys() & {*_SPAN_INPUTS, "position_ids"}}
 
     def _get_candidate_generator(self, *args: Any, **kwargs: Any) -> Any:
-        own = kwargs["model_kwargs"].pop("assistant_inputs", None)
+        assistant_inputs = kwargs["model_kwargs"].pop("assistant_inputs", None)
         generator: Any = super()._get_candidate_generator(*args, **kwargs)  # type: ignore[misc]
-        if own is not None and hasattr(generator, "assistant_kwargs"):
+        if assistant_inputs is not None and hasattr(generator, "assistant_kwargs"):
             shared = {name: value for name, value in generator.assistant_kwargs.items() if name not in _SPAN_INPUTS}
-            generator.assistant_kwargs = shared | own
+            generator.assistant_kwargs = shared | assistant_inputs
         return generator
 
     def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
-        """It reads the signature of `prepare_inputs_for_generation`, which PEFT may have replaced."""
+        """transformers reads the signature of `prepare_inputs_for_generation`, which PEFT may have replaced."""
         ours = (*_SPAN_INPUTS, "assistant_inputs")
         super()._validate_model_kwargs({name: value for name, value in model_kwargs.items() if name not in ours})  # type: ignore[misc]
 
@@ -189,7 +191,7 @@ class MultimodalGenerationMixin(GenerationMixin):
         span_features, cache, first = kwargs.pop("span_features"), kwargs.get("cache"), kwargs.get("is_first_iteration")
         tokens = inputs_embeds if inputs_embeds is not None and first else input_ids
         length = kwargs.get("next_sequence_length") or tokens.shape[1]
-        # Past the prompt all is text, even a placeholder that the model wrote.
+        # Every token after the prompt is text, even a placeholder that the model wrote.
         token_types = torch.zeros(len(tokens), length, dtype=torch.long, device=tokens.device)
         encoded = {}
         if span_features is not None and span_types is not None and (first or cache is None):

@@ -16,11 +16,11 @@ _SHOWN = 3
 
 
 class CheckpointError(InputError, OSError, RuntimeError):
-    """An error in a checkpoint. It is also of the classes that transformers raises for one, which callers may catch."""
+    """An error in a checkpoint. It also subclasses what transformers raises for one, so callers still catch it."""
 
 
 class IntegrityMixin:
-    """Comes before `PreTrainedModel`."""
+    """A class must list this before `PreTrainedModel`."""
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -50,7 +50,7 @@ class IntegrityMixin:
         if missing := sorted(name for name in loading_info.missing_keys if name.startswith(prefixes)):
             raise _error(
                 checkpoint,
-                f"it lacks {len(missing)} weights, which would stay random: {_spell(model, missing)}. "
+                f"it lacks {len(missing)} weights, which would stay random: {_official_names(model, missing)}. "
                 f"{_REMEDY}. If it was saved without an encoder, leave that out of `modalities`.",
             )
         return loading_info
@@ -61,8 +61,8 @@ def _refuse_shapes(model: PreTrainedModel, checkpoint: object, shapes: Mapping[s
         found, expected = map(tuple, shapes[min(shapes)])
         raise _error(
             checkpoint,
-            f"{len(shapes)} weights have the wrong shape. {_spell(model, [min(shapes)])} has {found}, and the config "
-            f"asks for {expected}. Use the config.json that was saved with these weights.",
+            f"{len(shapes)} weights have the wrong shape. {_official_names(model, [min(shapes)])} has {found}, and the "
+            f"config asks for {expected}. Use the config.json that was saved with these weights.",
         )
 
 
@@ -79,9 +79,9 @@ def _misshapen_quantized(model: PreTrainedModel, missing: Collection[str]) -> di
     return shapes
 
 
-def _spell(model: PreTrainedModel, names: Sequence[str]) -> str:
+def _official_names(model: PreTrainedModel, names: Sequence[str]) -> str:
     """The first of these weights, named as in the official files."""
-    vars(model)["_weight_conversions"] = None  # Loading kept only the renamings that it used. The model is given up.
+    vars(model)["_weight_conversions"] = None  # Loading kept only the renamings that it used, and we need all.
     tensors = model.state_dict()
     spelled = list(revert_weight_conversion(model, {name: tensors[name].to("meta") for name in names[:_SHOWN]}))
     return ", ".join(f"`{name}`" for name in spelled[:_SHOWN]) + " and more" * (max(len(names), len(spelled)) > _SHOWN)

@@ -1,4 +1,4 @@
-"""PEFT's `adapter_names`, which picks an adapter for each sequence, although an encoder's batch is one of tiles."""
+"""Applying PEFT's `adapter_names`, one adapter per sequence, to encoders, whose batches are made of tiles."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""Making prompts of what `generate` is given: a pipeline's batch, a training batch, or one padded on the right."""
+"""Turning a pipeline's batch, a training batch or a right-padded batch into prompts for `generate`."""
 
 from typing import Any
 
@@ -15,17 +15,17 @@ _PER_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "mm_token_type_ids
 
 def join_sequence_media(kwargs: dict[str, Any]) -> None:
     """Replace `sequence_media`, which has the media inputs of each chat of a pipeline's batch, by the batch's."""
-    listed = kwargs.pop("sequence_media", [])
-    listed = [listed] if isinstance(listed, dict) else listed
-    for name in {name for inputs in listed for name in inputs}:
-        values = [inputs[name] for inputs in listed if name in inputs]
+    per_sequence = kwargs.pop("sequence_media", [])
+    per_sequence = [per_sequence] if isinstance(per_sequence, dict) else per_sequence
+    for name in {name for inputs in per_sequence for name in inputs}:
+        values = [inputs[name] for inputs in per_sequence if name in inputs]
         if name in map(count_name, TOKEN_TYPES):
-            values = [inputs.get(name, torch.zeros_like(values[0])) for inputs in listed]
+            values = [inputs.get(name, torch.zeros_like(values[0])) for inputs in per_sequence]
         kwargs[name] = torch.cat(values)
 
 
 def cut_before_reply(kwargs: dict[str, Any], labels: torch.Tensor, token_types: torch.Tensor, pad_id: int) -> None:
-    """End each sequence before its last labelled reply, and pad it on the left. `Seq2SeqTrainer` passes whole ones."""
+    """End each sequence before its last labelled reply, and pad it on the left. `Seq2SeqTrainer` needs this."""
     ids, in_reply = kwargs["input_ids"], (labels != IGNORE) | (token_types > 0)
     columns = torch.arange(ids.shape[1], device=ids.device)
     last_label = ((labels != IGNORE) * columns).amax(-1, keepdim=True)

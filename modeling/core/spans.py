@@ -12,9 +12,11 @@ from ...utils.errors import InputError
 from ..layers.packing import AttentionMask, is_padding_mask
 
 Features = dict[str, list[torch.Tensor]]  # Per modality, one (tokens, width) tensor per item, in prompt order.
+MediaInputs = Mapping[str, torch.Tensor]  # The processor's pixels or audio, with the tensors that describe them.
+EncoderOutputs = Mapping[str, BaseModelOutputWithPooling]  # Per modality.
 
 
-def features_of(encoder_outputs: Mapping[str, Any]) -> Features:
+def features_of(encoder_outputs: EncoderOutputs) -> Features:
     features = {}
     for modality, output in encoder_outputs.items():
         items = getattr(output, "pooler_output", output)
@@ -60,19 +62,21 @@ def without_padding(token_types: torch.Tensor | None, mask: AttentionMask) -> to
     return token_types * real if real.shape == token_types.shape else token_types
 
 
-def check_spans(token_types: torch.Tensor, features: Features, media: Mapping[str, Any]) -> None:
-    """Refuse a batch unless each sequence's spans take a whole number of items, and those are its own."""
+def check_spans(token_types: torch.Tensor, features: Features, media: MediaInputs) -> None:
+    """Refuse a batch unless each sequence's placeholders match the features of that sequence's items."""
     for modality, token_type in TOKEN_TYPES.items():
         spans = (token_types == token_type).sum(-1).tolist()
         ends = [0, *accumulate(len(item) for item in features.get(modality, ()))]
-        owned = media.get(count_name(modality))
+        item_counts = media.get(count_name(modality))
         # transformers' processors leave out the sequences without media, so their counts do not show the owners.
-        known = owned is not None and len(owned) == len(spans) and sum(map(int, owned)) == len(ends) - 1
+        has_counts = (
+            item_counts is not None and len(item_counts) == len(spans) and sum(map(int, item_counts)) == len(ends) - 1
+        )
         used = 0
         for sequence, tokens in enumerate(spans):
             start = ends[used]
-            if owned is not None and known:
-                used += int(owned[sequence])
+            if item_counts is not None and has_counts:
+                used += int(item_counts[sequence])
             elif sequence == len(spans) - 1:
                 used = len(ends) - 1
             else:

@@ -25,7 +25,7 @@ def after_virtual_tokens(
     for token_type in moved.unique().tolist():
         placeholders = embeddings[moved.to(embeddings.device) == token_type]
         if token_type and (placeholders != placeholders[0]).any():
-            return token_types, position_ids  # They were not added in front, which the check of the shapes reports.
+            return token_types, position_ids  # The extra embeddings are not in front. The shape check reports that.
     if inputs["attention_mask"] is None and inputs["cache"] is None:
         raise InputError(
             "prompt tuning cannot keep packed examples apart. Turn packing off, and pass `attention_mask`."

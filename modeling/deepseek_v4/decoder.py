@@ -1,4 +1,4 @@
-"""transformers' DeepSeek-V4 decoder with the two changes for images: their own routing, and spans seen whole."""
+"""transformers' DeepSeek-V4 decoder with the two changes: images have their own routing and attend both ways."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Group
 from transformers.utils.generic import merge_with_config_defaults
 from transformers.utils.output_capturing import OutputRecorder, capture_outputs
 
-from ...configs.deepseek_v4 import GROUP, DeepseekV4VisionConfig, Slot
+from ...configs.deepseek_v4 import GROUP, BlockToken, DeepseekV4VisionConfig
 from ...utils.errors import InputError
 from ..layers.attention import ConfigView, route_sdpa
 from ..layers.packing import AttentionMask, is_padding_mask
@@ -25,12 +25,12 @@ from .attention import SDPA_WITH_SINKS, AttentionWithSinks
 FLOAT32_WEIGHTS = ("attn_hc", "ffn_hc", "hc_head", "sinks", "position_bias", "e_score_correction_bias", "bias_vl")
 NO_VIRTUAL_TOKENS = (
     "DeepSeek-V4 picks experts by token id, so embeddings are not enough, and it takes only a cache made with its "
-    "config. Pass `input_ids`. In the place of prompt tuning, p-tuning or prefix tuning, use LoRA."
+    "config. Pass `input_ids`. Instead of prompt tuning, p-tuning or prefix tuning, use LoRA."
 )
 
 
 class Router(nn.Module):
-    """Picks each token's experts. For an image's tokens, `bias_vl` replaces whatever decides for text."""
+    """Picks each token's experts. For an image's tokens, `bias_vl` replaces the bias or the table of text."""
 
     def __init__(self, config: DeepseekV4VisionConfig) -> None:
         super().__init__()
@@ -55,11 +55,11 @@ class Router(nn.Module):
 
 
 class ScoreRouter(Router):
-    """Text goes by its scores, too. Only these routers' logits are recorded for the balance loss."""
+    """Routes text by its scores, too. Only these routers' logits are recorded for the balance loss."""
 
 
 class HashRouter(Router):
-    """Text goes by a table of its ids."""
+    """Routes text by a table of token ids."""
 
     def __init__(self, config: DeepseekV4VisionConfig) -> None:
         super().__init__(config)
@@ -164,8 +164,8 @@ class DeepseekDecoder(AttentionWithSinks, DeepseekV4Model):
             raise InputError("DeepSeek-V4 builds its own attention masks. Pass the processor's `attention_mask`.")
         spans = None
         if slots is not None:
-            opened, closed = (slots == Slot.START).cumsum(1), (slots == Slot.END).cumsum(1)
-            spans = torch.where((opened > closed) | (slots == Slot.END), opened, -1)
+            opened, closed = (slots == BlockToken.START).cumsum(1), (slots == BlockToken.END).cumsum(1)
+            spans = torch.where((opened > closed) | (slots == BlockToken.END), opened, -1)
             spans = nn.functional.pad(spans, (0 if cache is None else int(cache.get_seq_length()), 0), value=-1)
         config = ConfigView(self.config, SDPA_WITH_SINKS)
         arguments: dict[str, Any] = {"config": config, "inputs_embeds": embeds, "attention_mask": mask, "cache": cache}
@@ -183,9 +183,9 @@ def _refuse_image_ids(embeddings: nn.Embedding, args: tuple[torch.Tensor, ...]) 
 
 
 def _check_blocks(slots: torch.Tensor, positions: torch.Tensor) -> None:
-    starts = slots == Slot.START
-    depth = starts.cumsum(1) - (slots == Slot.END).cumsum(1)
-    cut = (depth[:, -1] != 0) | ((slots == Slot.IMAGE) & (depth != 1)).any(1)
+    starts = slots == BlockToken.START
+    depth = starts.cumsum(1) - (slots == BlockToken.END).cumsum(1)
+    cut = (depth[:, -1] != 0) | ((slots == BlockToken.IMAGE) & (depth != 1)).any(1)
     if cut.any():
         raise InputError(
             f"sequence {int(cut.nonzero()[0])}: an image's tokens see each other in both directions, so they must "

@@ -113,7 +113,7 @@ class DeepseekVisionModel(DeepseekPrecision, MultimodalModel):
     def init_parallel_plans(self) -> None:
         """The config's plans name the decoder's modules. The config is shared, so they would be added here too."""
         super().init_parallel_plans()
-        for plan in filter(None, (self._tp_plan, self._ep_plan, self._pp_plan, self._fsdp_plan)):
+        for plan in (vars(self)[f"_{kind}_plan"] for kind in ("tp", "ep", "pp", "fsdp")):
             for name in [name for name in plan if not hasattr(self, name.partition(".")[0])]:
                 del plan[name]
 

@@ -1,7 +1,6 @@
-"""DeepSeek-V4's way from patches to a block: the ViT, the aligner and the marker vectors."""
+"""DeepSeek-V4's ViT, aligner and marker vectors, which turn patches into an image's block of tokens."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -9,7 +8,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4RMSNorm
 
-from ...configs.deepseek_v4 import DeepseekV4VisionConfig, Slot, block_layout
+from ...configs.deepseek_v4 import BlockToken, DeepseekV4VisionConfig, block_layout
 from ..layers.encoder import Encoder, EncoderBlock, SelfAttention
 
 _EPSILON = 1e-6  # Whatever `rms_norm_eps` says.
@@ -48,7 +47,7 @@ class DeepseekTower(Encoder):
         self.norm = DeepseekV4RMSNorm(width, _EPSILON)
         self.post_init()
 
-    def forward(self, patches: torch.Tensor, grids: Sequence[Grid], **flags: Any) -> BaseModelOutputWithPooling:
+    def forward(self, patches: torch.Tensor, grids: Sequence[Grid], **flags: bool) -> BaseModelOutputWithPooling:
         """(patches, 3 * size * size) to (patches, width). Each image attends within itself."""
         hidden = self.patch_embed["proj"](patches.to(self.dtype))
         steps = torch.arange(0, self.head_size // 2, 2, dtype=torch.float32) / (self.head_size // 2)
@@ -90,8 +89,8 @@ class DeepseekMarkers(nn.Module):
 
     def forward(self, images: Sequence[torch.Tensor], leads: Sequence[int]) -> list[torch.Tensor]:
         """Each image's cells (rows, columns, width) to its block (tokens, width)."""
-        vectors = {Slot.START: self.start, Slot.NEWLINE: self.newline, Slot.END: self.end}
-        markers = torch.stack([vectors.get(slot, self.pad) for slot in Slot])
+        vectors = {BlockToken.START: self.start, BlockToken.NEWLINE: self.newline, BlockToken.END: self.end}
+        markers = torch.stack([vectors.get(slot, self.pad) for slot in BlockToken])
         return [
             torch.cat([markers.to(cells), cells.flatten(0, 1)])[block_layout(len(cells), cells.shape[1], lead)]
             for cells, lead in zip(images, leads, strict=True)

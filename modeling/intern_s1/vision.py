@@ -1,7 +1,6 @@
 """Intern-S1's tower and connector."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
@@ -67,9 +66,9 @@ class InternS1Tower(Encoder):
     def used_blocks(self) -> list[nn.Module]:
         return list(self.encoder["layer"].children())[: self.used_depth]
 
-    def forward(self, tiles: torch.Tensor, **flags: Any) -> BaseModelOutputWithPooling:
+    def forward(self, tiles: torch.Tensor, **flags: bool) -> BaseModelOutputWithPooling:
         """(tiles, 3, height, width) to (tiles, 1 + patches, width), the class token first."""
-        runner = self.run_blocks(self.embeddings(tiles.to(self.dtype)), None, **flags)
+        runner = self.run_blocks(self.embeddings(tiles.to(self.dtype)), **flags)
         if self.layernorm is not None and self.normalises:
             return runner.output(self.layernorm(runner.hidden))
         return runner.output(runner.hidden)

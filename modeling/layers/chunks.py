@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 CHUNK_TOKENS = 16384
-_CPU_SHARE = 8  # A CPU takes this part of that, since it pays for each page of a larger tensor anew.
+_CPU_SHARE = 8  # A CPU takes an eighth as many, since the system must map new pages for each larger tensor.
 
 
 def chunk_tokens(device: torch.device) -> int:
@@ -13,7 +13,7 @@ def chunk_tokens(device: torch.device) -> int:
 
 
 def count_chunks(hidden: torch.Tensor, share: int) -> int:
-    """The chunks for the tokens of `hidden`, where each token takes `share` times the memory of an encoder's."""
+    """The number of chunks for `hidden`, if each token takes `share` times the memory of an encoder's token."""
     return -(-hidden.shape[:-1].numel() // (chunk_tokens(hidden.device) // share))
 
 

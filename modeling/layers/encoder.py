@@ -240,7 +240,7 @@ class BlockRunner:
             depths = range(len(self.hidden_states))
             wanted = depths if self.output_hidden_states is True else [depths[i] for i in self.output_hidden_states]
             fields["hidden_states"] = tuple(self.hidden_states[i] if i in wanted else None for i in depths)
-        return BaseModelOutputWithPooling(**fields, attentions=(*self.attentions,) if self.output_attentions else None)  # type: ignore[arg-type]
+        return BaseModelOutputWithPooling(**fields, attentions=(*self.attentions,) if self.output_attentions else None)
 
 
 class Encoder(PreTrainedModel):
@@ -264,7 +264,12 @@ class Encoder(PreTrainedModel):
         return tuple(layout)
 
     def run_blocks(
-        self, hidden: torch.Tensor, lengths: Sequence[int] | None, angles: torch.Tensor | None = None, **flags: Any
+        self,
+        hidden: torch.Tensor,
+        lengths: Sequence[int] | None = None,
+        angles: torch.Tensor | None = None,
+        /,
+        **flags: bool,
     ) -> BlockRunner:
         """Run every used block with the same segments. `flags` are the layer outputs to keep."""
         runner = BlockRunner(hidden, **flags)

@@ -57,7 +57,7 @@ def unpack(values: torch.Tensor, lengths: list[int]) -> torch.Tensor:
 
 
 class ExampleMask(torch.Tensor):
-    """A packed sequence's example lengths, in the place of its attention mask: SDPA then runs on each example alone.
+    """A packed sequence's example lengths, passed as its attention mask, which make SDPA run on each example alone.
 
     With a real mask, attention would take the square of the whole sequence's length, which is more than padding costs.
     Code that took this tensor for a real mask would fail on its integer type.
@@ -109,9 +109,9 @@ def packed_options(
     attention = config._attn_implementation or ""
     if batch_size > 1 and "flash" in attention and inputs.get("cu_seq_lens_q") is None:
         raise InputError("flash attention finds packed examples only in a batch of one sequence. Join them.")
-    options: dict[str, Any] = {"use_cache": False}  # Only without a cache does it keep the examples apart.
+    options: dict[str, Any] = {"use_cache": False}  # The decoder keeps the examples apart only without a cache.
     if lengths and "flash" in attention and inputs.get("cu_seq_lens_q") is None:
-        options |= flash_lengths(lengths, lengths, inputs["position_ids"].device)  # Or each layer would derive them.
+        options |= flash_lengths(lengths, lengths, inputs["position_ids"].device)  # Otherwise each layer derives them.
     if batch_size == 1 and lengths and attention == "sdpa" and attends_per_example(config):
         options["attention_mask"] = torch.tensor(lengths).view(1, 1, 1, -1).as_subclass(ExampleMask)
     return options

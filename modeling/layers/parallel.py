@@ -1,4 +1,4 @@
-"""Keeping processes in step when their batches use different parts of the model."""
+"""Keeping distributed processes synchronized when their batches use different parts of the model."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

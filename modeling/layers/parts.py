@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 
 def backbone_of(model: PreTrainedModel) -> Any:
-    """The `MultimodalModel` that `model` is or holds. That class is built on this folder."""
+    """The `MultimodalModel` that `model` is or holds. This folder cannot import that class."""
     return model.base_model
 
 

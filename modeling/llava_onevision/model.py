@@ -13,7 +13,7 @@ from ...configs.llava_onevision import LlavaOnevisionConfig, Tiling
 from ...utils.errors import InputError
 from ..core.backbone import MultimodalModel
 from ..core.causal_lm import MultimodalForCausalLM
-from ..core.spans import as_tiles, encoder_output, require_layout
+from ..core.spans import MediaInputs, as_tiles, encoder_output, require_layout
 from ..layers.encoder import make_mlp
 from .vision import OneVisionNewline, OneVisionTower
 
@@ -61,7 +61,7 @@ class OneVisionModel(MultimodalModel):
         if isinstance(module, OneVisionNewline):
             init.normal_(module.weight, std=len(module.weight) ** -0.5)
 
-    def take_media(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+    def take_media(self, kwargs: dict[str, Any]) -> MediaInputs:
         for name in _CONFIG_ONLY:
             if kwargs.pop(name, None) not in (None, getattr(self.config, name)):
                 raise InputError(f"`{name}` cannot change per call. Pass it to `from_pretrained`.")

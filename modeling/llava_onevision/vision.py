@@ -1,7 +1,6 @@
 """LLaVA-OneVision's tower, and the vector that ends a row of features."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -39,7 +38,7 @@ class OneVisionTower(Encoder):
     def used_blocks(self) -> list[nn.Module]:
         return list(self.encoder["layers"].children())[: max(self.taps)]
 
-    def forward(self, tiles: torch.Tensor, **flags: Any) -> BaseModelOutputWithPooling:
+    def forward(self, tiles: torch.Tensor, **flags: bool) -> BaseModelOutputWithPooling:
         """(tiles, 3, size, size) to (tiles, patches, width)."""
         runner = BlockRunner(self.embeddings(tiles.to(self.dtype)), **flags)
         tapped = {0: runner.hidden} if 0 in self.taps else {}

@@ -1,7 +1,6 @@
 """MiniCPM-V's towers, which see each view alone."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -53,7 +52,7 @@ class TimmTower(ViewTower):
         if isinstance(module, ResizedPositions):
             init.normal_(module.weight, std=0.02)
 
-    def forward(self, patches: torch.Tensor, views: Sequence[View], **flags: Any) -> BaseModelOutputWithPooling:
+    def forward(self, patches: torch.Tensor, views: Sequence[View], **flags: bool) -> BaseModelOutputWithPooling:
         """(patches, 3, size, size) to (patches, width)."""
         hidden = self.pos_embed(self.patch_embed(patches.to(self.dtype)).flatten(1), views)
         runner = self.run_blocks(hidden, [view.length for view in views], **flags)
@@ -104,7 +103,7 @@ class BucketTower(ViewTower):
         self.post_layernorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
         self.post_init()
 
-    def forward(self, patches: torch.Tensor, views: Sequence[View], **flags: Any) -> BaseModelOutputWithPooling:
+    def forward(self, patches: torch.Tensor, views: Sequence[View], **flags: bool) -> BaseModelOutputWithPooling:
         """(patches, 3, size, size) to (patches, width)."""
         lengths = [view.padded_length if self.padded else view.length for view in views]
         if self.padded:

@@ -1,7 +1,7 @@
 """Running a decoder's MLP on a chunk of tokens at a time.
 
-Its inner tensors are the largest of a layer. A CPU pays for each page of a large tensor anew, and its allocator
-leaves holes of that size, which add up to many times the memory in use.
+Its inner tensors are the largest of a layer. On a CPU the system must map new pages for each large tensor, and the
+allocator leaves holes of that size, which add up to many times the memory in use.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ from .switches import has_user_hooks, is_on
 from .trim_heap import trim_if_grown
 
 _PROJECTIONS = {"gate_proj", "up_proj", "down_proj"}
-_TRAINING_SHARE = 4  # With a graph, and with adapters in float32, a token takes about so many times the memory.
+_TRAINING_SHARE = 4  # With a graph, and with adapters in float32, a token takes about four times the memory.
 
 
 class _InChunks(nn.Module):

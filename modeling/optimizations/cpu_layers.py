@@ -1,12 +1,47 @@
 """Overrides of `forward` that send a layer's matmul to `widened_matmul` or `onednn_matmul`."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import nn
 
 from ..minicpm_v.resampler import BareWeights
-from .onednn_matmul import OneDnnLinear, takes_onednn
+from .onednn_matmul import onednn_linear, takes_onednn
 from .overrides import set_override, stock_type
-from .widened_matmul import FEWEST_ROWS, WidenedLinear, in_float32, widens
+from .widened_matmul import FEWEST_ROWS, in_float32, widened_linear, widens
+
+Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+
+
+class _Product(torch.autograd.Function):
+    """A `linear` whose gradients come from the same kernel. It saves the weights as they are stored."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(kernel: Kernel, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        return kernel(rows, weight, bias)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+        context.kernel, rows, weight, _ = inputs
+        context.save_for_backward(rows if weight.requires_grad else None, weight)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        rows, weight = context.saved_tensors
+        _, for_rows, for_weight, for_bias = context.needs_input_grad
+        return (
+            None,
+            _multiply(context.kernel, gradient, weight.T, None) if for_rows else None,
+            _multiply(context.kernel, gradient.T, rows.T, None) if for_weight else None,
+            gradient.sum(0) if for_bias else None,
+        )
+
+
+def _multiply(kernel: Kernel, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return _Product.apply(kernel, inputs.reshape(-1, weight.shape[1]), weight, bias).view(*inputs.shape[:-1], -1)
 
 
 def _is_plain(inputs: torch.Tensor, weight: torch.Tensor) -> bool:
@@ -23,9 +58,9 @@ def linear(
     if _is_plain(inputs, weight) and inputs.shape[-1:] == weight.shape[1:]:
         has_many_rows = inputs.shape[:-1].numel() >= FEWEST_ROWS
         if widens(module, inputs.dtype) and (has_many_rows or inputs.requires_grad):
-            return WidenedLinear.linear(inputs, weight, bias)
+            return _multiply(widened_linear, inputs, weight, bias)
         if has_many_rows and takes_onednn(module, weight) and not torch.is_autocast_enabled("cpu"):
-            return OneDnnLinear.linear(inputs, weight, bias)
+            return _multiply(onednn_linear, inputs, weight, bias)
     return nn.functional.linear(inputs, weight, bias)
 
 

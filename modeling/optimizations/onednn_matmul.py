@@ -4,12 +4,10 @@ torch gives float32 to MKL, which reaches less than half of oneDNN's speed there
 """
 
 from functools import cache
-from typing import Any
 
 import torch
 from torch import nn
 
-from .linear_function import LinearFunction
 from .switches import is_on
 
 _FEWEST_WEIGHTS = 2**18  # Below this, the overhead of a call outweighs the gain.
@@ -28,22 +26,6 @@ def takes_onednn(module: nn.Module, weight: torch.Tensor) -> bool:
     return large and weight.dtype == torch.float32 and is_on(module, "onednn_matmul") and _is_faster()
 
 
-class OneDnnLinear(LinearFunction):
-    """torch defines no derivative for oneDNN's operator."""
-
-    @staticmethod
-    def forward(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        dense = weight if weight.T.is_contiguous() else weight.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(
-            rows, dense, bias if bias is None else bias.contiguous(), "none", [], ""
-        )
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        rows, weight = context.saved_tensors
-        for_rows, for_weight, for_bias = context.needs_input_grad
-        return (
-            OneDnnLinear.apply(gradient, weight.T, None) if for_rows else None,
-            OneDnnLinear.apply(gradient.T, rows.T, None) if for_weight else None,
-            gradient.sum(0) if for_bias else None,
-        )
+def onednn_linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    dense = weight if weight.T.is_contiguous() else weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(rows, dense, bias if bias is None else bias.contiguous(), "none", [], "")

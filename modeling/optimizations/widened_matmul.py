@@ -4,7 +4,7 @@ There bfloat16 matmuls take three times as long as float32 ones with AVX512, and
 are slower still. So the weights stay as they are, and each matmul converts a block of them at a time.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -14,7 +14,6 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 from ..layers.attention import route_sdpa
-from .linear_function import LinearFunction
 from .switches import is_on
 
 WIDENED_SDPA = "widened_sdpa"
@@ -42,50 +41,26 @@ def widens(module: nn.Module, dtype: torch.dtype) -> bool:
     return not torch.compiler.is_compiling() and is_on(module, "widened_matmul") and dtype in emulated_dtypes()
 
 
-def in_float32(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+def in_float32(function: Callable[..., torch.Tensor], inputs: torch.Tensor, *others: object) -> torch.Tensor:
     """Call `function` with its tensors in float32, and return the result in the dtype of the first."""
 
-    def widen(value: object) -> Any:
+    def widen(value: object) -> object:
         return value.float() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
 
     with torch.autocast("cpu", enabled=False):
-        return function(*map(widen, args), **{name: widen(value) for name, value in kwargs.items()}).to(args[0].dtype)
+        return function(inputs.float(), *map(widen, others)).to(inputs.dtype)
 
 
-def _blocks(rows: int, weight: torch.Tensor) -> Iterator[slice]:
-    size = min(max(rows * 2**13, _SMALLEST_BLOCK), _LARGEST_BLOCK)
-    step = max(-(-len(weight) // max(round(weight.numel() / size), 1)), 64)
-    return (slice(start, start + step) for start in range(0, len(weight), step))
-
-
-class WidenedLinear(LinearFunction):
-    """Keeps no float32 copy of the weights for the backward pass."""
-
-    @staticmethod
-    def forward(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        wide = rows.float()
-        with torch.autocast("cpu", enabled=False):
-            parts = [
-                functional.linear(wide, weight[block].float(), None if bias is None else bias[block].float()).to(rows)
-                for block in _blocks(len(rows), weight)
-            ]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        rows, weight = context.saved_tensors
-        wide, blocks = gradient.float(), list(_blocks(len(gradient), weight))
-        for_rows, for_weight, for_bias = context.needs_input_grad
-        results: list[Any] = [None] * 3
-        with torch.autocast("cpu", enabled=False):
-            if for_rows:
-                results[0] = sum(wide[:, block] @ weight[block].float() for block in blocks)
-            if for_weight:
-                rows = rows.float()
-                results[1] = torch.cat([(wide[:, block].T @ rows).to(weight) for block in blocks])
-            if for_bias:
-                results[2] = wide.sum(0)
-        return tuple(result if result is None else result.to(gradient) for result in results)
+def widened_linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    block_size = min(max(len(rows) * 2**13, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+    step = max(-(-len(weight) // max(round(weight.numel() / block_size), 1)), 64)
+    wide, blocks = rows.float(), (slice(start, start + step) for start in range(0, len(weight), step))
+    with torch.autocast("cpu", enabled=False):
+        parts = [
+            functional.linear(wide, weight[block].float(), None if bias is None else bias[block].float()).to(rows)
+            for block in blocks
+        ]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
 def widened_sdpa(module: nn.Module, *tensors: torch.Tensor, **kwargs: Any) -> tuple[torch.Tensor, None]:

@@ -1,4 +1,4 @@
-"""Experts as separate linear layers, which bitsandbytes can quantize, under the adapters of the fused ones.
+"""Experts as separate linear layers, which bitsandbytes can quantize and which take the fused experts' adapters.
 
 PEFT adapts fused experts by parametrizing their two tensors. For an adapter to fit both kinds of model, the separate
 layers answer to the same names with a `FusedView`, which has the shape of such a tensor and none of its memory.
@@ -74,7 +74,7 @@ class FusedView(torch.Tensor):
 
 
 class _Views(dict[str, Any]):
-    """In the place of a module's buffers: it has the views, but lists nothing to save, move or send."""
+    """Replaces a module's buffers. It returns the views by name, but lists none, so they are never saved or moved."""
 
     def __init__(self, experts: nn.ModuleList | None = None) -> None:
         super().__init__()
@@ -106,7 +106,7 @@ class SeparateExperts(nn.Module):
             nn.ModuleDict({name: nn.Linear(*size, bias=False, device="meta") for name, size in sizes.items()})
             for _ in range(count)
         )
-        self.__dict__["fused"] = fused  # Not as a child. It knows the activation, and comes back on dequantizing.
+        self.__dict__["fused"] = fused  # Not a submodule. It has the activation, and `fuse` reuses it.
         self._buffers = _Views(self.each)
 
     def named_parameters(self, prefix: str = "", recurse: bool = True, *args: Any, **kwargs: Any) -> Iterator[Any]:

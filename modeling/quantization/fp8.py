@@ -24,7 +24,7 @@ def method_of(settings: object) -> str | None:
 
 class _Dequantize(Fp8Dequantize):
     def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """On its way to a quantizer each tensor is cast to floats, which keeps bytes of FP4 pairs but hides them."""
+        """transformers casts each tensor to floats before it quantizes. Cast the packed FP4 pairs back to bytes."""
         for name, weights in input_dict.items():
             for index, scales in enumerate(input_dict.get(f"{name}_scale_inv", ())):
                 if weights[index].shape == (len(scales), scales.shape[-1] * _FP4_BYTES_PER_SCALE):

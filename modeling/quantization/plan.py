@@ -37,24 +37,24 @@ def _is_plain_linear(module: nn.Module) -> bool:
 
 
 def modules_to_quantize(model: PreTrainedModel, skip: Collection[str] | None) -> list[str]:
-    """The modules to quantize: the decoder's, or with a list to `skip`, all that it does not name. Never the head."""
+    """The decoder's modules, or with a `skip` list all modules that it does not name. The head is never included."""
     paths, to_disk = part_paths(model), renamer(model, reverse=True)
     exact = [*backbone_of(model).never_quantized, "lm_head"]
-    names = [name for name in quantizable(model) if not any(_names(entry, name) for entry in exact)]
+    names = [name for name in quantizable(model) if not any(_matches(entry, name) for entry in exact)]
     if skip is None:
-        return [name for name in names if _names(paths["language"][0], name)]
+        return [name for name in names if _matches(paths["language"][0], name)]
     spellings = {name: (name, to_disk(f"{name}.").removesuffix(".")) for name, _ in model.named_modules()}
     for entry in skip:
         patterns = paths.get(entry, [entry])
-        named = {name for name, forms in spellings.items() if any(_names(p, s) for p in patterns for s in forms)}
+        named = {name for name, forms in spellings.items() if any(_matches(p, s) for p in patterns for s in forms)}
         if not named:
             warnings.warn(f"`llm_int8_skip_modules` has {entry!r}, which names no module of this model.", stacklevel=2)
         names = [name for name in names if name not in named]
     return names
 
 
-def _names(entry: str, module: str) -> bool:
-    """Whether the pattern `entry` matches whole steps of the path `module`, and so it or a module around it."""
+def _matches(entry: str, module: str) -> bool:
+    """Whether the pattern `entry` matches whole components of the path `module`, and so that module or a parent."""
     return re.search(rf"(?:^|\.)(?:{entry.strip('.')})(?:\.|$)", module) is not None
 
 
@@ -66,7 +66,7 @@ def skip_list(model: PreTrainedModel, quantized: Collection[str], user_entries: 
     paths, to_disk = part_paths(model), renamer(model, reverse=True)
     roots = ["lm_head", *(path for group in paths.values() for path in group)]
     present = quantizable(model)
-    whole = [r for r in roots if any(_names(r, n) for n in present) and not any(_names(r, n) for n in quantized)]
+    whole = [r for r in roots if any(_matches(r, n) for n in present) and not any(_matches(r, n) for n in quantized)]
     prefix = f"{model.base_model_prefix}."
     spellings = [s for root in whole for s in (root, root.removeprefix(prefix), to_disk(f"{root}.").removesuffix("."))]
     return sorted({*spellings, *backbone_of(model).never_quantized, *(set(user_entries) - paths.keys())})
@@ -77,7 +77,7 @@ def stored_modules(model: PreTrainedModel, keys: Iterable[str]) -> list[str]:
     rename, prefix = renamer(model), f"{model.base_model_prefix}."
     found = set()
     for state in filter(None, map(_STATE_KEY.fullmatch, keys)):
-        # The numbered step may be an expert, which counts for all of its layer.
+        # A numbered component may be one expert, which stands for all the experts of its layer.
         found |= {state[1], state[1] + (state[2] or "")}
     found = {rename(f"{name}.").removesuffix(".").removeprefix(prefix) for name in found}
     return [name for name in quantizable(model) if name.removeprefix(prefix) in found]

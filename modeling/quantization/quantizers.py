@@ -1,4 +1,4 @@
-"""transformers' bitsandbytes quantizers, extended for the families here. Any other model passes straight through."""
+"""transformers' bitsandbytes quantizers, extended for the families here. Other models are left to them."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -21,7 +21,7 @@ from .experts import LAYERS, SeparateExperts
 from .fp8 import SCALE_SUFFIXES, method_of, with_dequantization
 from .plan import is_fused_experts, modules_to_quantize, skip_list, stored_modules
 
-_TIDY_EVERY = 16  # Tensors.
+_TENSORS_PER_TRIM = 16
 
 
 def requantizable(config: PreTrainedConfig | None, quantization_config: object) -> PreTrainedConfig | None:
@@ -34,7 +34,7 @@ def requantizable(config: PreTrainedConfig | None, quantization_config: object) 
 
 
 @dataclass
-class _Tidy:
+class _TrimmingOperation:
     """A quantizing `operation` that now and then hands freed memory back to the system.
 
     On a CPU its scratch tensors lie between the results, where glibc keeps them: seven times the results' size.
@@ -44,20 +44,20 @@ class _Tidy:
     tensors: Iterator[int]
 
     def convert(self, *args: Any, **kwargs: Any) -> Any:
-        if next(self.tensors) % _TIDY_EVERY == 0:
+        if next(self.tensors) % _TENSORS_PER_TRIM == 0:
             trim()
         return self.operation.convert(*args, **kwargs)
 
 
-class _ForFamilies:
+class _FamilyQuantizer:
     quantization_config: Any
     pre_quantized: bool
-    _ours = False
+    _is_family = False
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
-        # Not by its class, since an exported repository has classes of its own.
-        self._ours = hasattr(model.base_model, "never_quantized")
-        if not self._ours:
+        # `isinstance` would miss a model whose classes come from an export's code.
+        self._is_family = hasattr(model.base_model, "never_quantized")
+        if not self._is_family:
             return super()._process_model_before_weight_loading(model, *args, **kwargs)  # type: ignore[misc]
         from transformers.integrations import replace_with_bnb_linear
 
@@ -73,8 +73,6 @@ class _ForFamilies:
         replaced = nn.ModuleList(map(model.get_submodule, layers))
         replace_with_bnb_linear(replaced, None, self.quantization_config, self.pre_quantized)
         for name, layer in zip(layers, replaced, strict=True):
-            # With AVX512-bf16, the first forward pass would repack the weights, which breaks saving and training.
-            layer.__dict__["support_avx512bf16_for_cpu"] = False
             model.set_submodule(name, layer)
         self._tensors = count(1)
         self._dtypes = {name: weight.dtype for name, weight in model.named_parameters() if type(weight) is nn.Parameter}
@@ -91,7 +89,7 @@ class _ForFamilies:
     def validate_environment(self, *args: Any, **kwargs: Any) -> None:
         """This runs again once a `device_map` of "auto" is worked out."""
         offloaded = _offloaded(kwargs.get("device_map"))
-        if self._ours and (lost := [name for name in self._quantized if _within(name, offloaded)]):
+        if self._is_family and (lost := [name for name in self._quantized if _within(name, offloaded)]):
             raise InputError(
                 f"the quantized model does not fit in memory, and a quantized module such as `{lost[0]}` cannot be "
                 "offloaded. Raise `max_memory`, or name the modules to offload in a `device_map` of your own, with "
@@ -100,7 +98,7 @@ class _ForFamilies:
         super().validate_environment(*args, **kwargs)  # type: ignore[misc]
 
     def update_weight_conversions(self, conversions: list[WeightTransform], model: PreTrainedModel) -> list[Any]:
-        if self._ours:
+        if self._is_family:
             conversions = self._for_saving = _per_expert(conversions, model)
             if self._from_fp8:
                 return with_dequantization(conversions, model)
@@ -108,10 +106,10 @@ class _ForFamilies:
 
     def get_quantize_ops(self) -> Any:
         operation = super().get_quantize_ops()  # type: ignore[misc]
-        return _Tidy(operation, self._tensors) if self._ours else operation
+        return _TrimmingOperation(operation, self._tensors) if self._is_family else operation
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        if self._ours:
+        if self._is_family:
             # Saving reverses the rules that loading used, but must not undo the quantizers' own.
             model._weight_conversions = [r for r in self._for_saving if r.was_used() or isinstance(r, WeightConverter)]
             for name, weight in model.named_parameters():  # A quantized checkpoint's other weights ignore `dtype`.
@@ -123,8 +121,8 @@ class _ForFamilies:
         return super()._process_model_after_weight_loading(model, **kwargs)  # type: ignore[misc]
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        """A model like one that was never quantized, in `dtype` or that of its other weights."""
-        if not self._ours:
+        """Restore an ordinary model with fused experts, in `dtype` or else in the dtype of its other weights."""
+        if not self._is_family:
             return super().dequantize(model, dtype)  # type: ignore[misc]
         from transformers.integrations.bitsandbytes import dequantize_and_replace
 
@@ -151,12 +149,12 @@ def _tensor_names(file: str) -> list[str]:
 
 
 def _offloaded(device_map: object) -> list[str]:
-    """The modules that wait on disk, or on the CPU while others are on an accelerator."""
+    """The modules that are on disk, or on the CPU while others are on an accelerator."""
     if not isinstance(device_map, Mapping):
         return []
     places = {name: str(device) for name, device in device_map.items()}
-    waiting = {"disk"} if set(places.values()) <= {"cpu", "disk"} else {"cpu", "disk"}
-    return [name for name, place in places.items() if place in waiting]
+    offload_targets = {"disk"} if set(places.values()) <= {"cpu", "disk"} else {"cpu", "disk"}
+    return [name for name, place in places.items() if place in offload_targets]
 
 
 def _within(name: str, modules: list[str]) -> bool:
@@ -165,11 +163,11 @@ def _within(name: str, modules: list[str]) -> bool:
 
 
 def _per_expert(conversions: list[WeightTransform], model: nn.Module) -> list[Any]:
-    """`conversions` with renamings that take separate experts' tensors away from the rules that would fuse them."""
+    """`conversions`, plus renamings that keep the tensors of separate experts from being fused."""
     places = [name for name, module in model.named_modules() if isinstance(module, SeparateExperts)]
     if not places:
         return conversions
-    # Only where some layers' experts stay fused must a rule name its layer.
+    # If some layers keep fused experts, each renaming must name its layer.
     steps = 4 if any(map(is_fused_experts, model.modules())) else 1
     renamings = [
         WeightRenaming(rf"\.{place}\.(\d+)\.{on_disk}\.", rf".{place}.each.\1.{in_memory}.")
@@ -180,9 +178,9 @@ def _per_expert(conversions: list[WeightTransform], model: nn.Module) -> list[An
     return [*conversions, *renamings]
 
 
-class FamilyQuantizer4Bit(_ForFamilies, Bnb4BitHfQuantizer):
+class FamilyQuantizer4Bit(_FamilyQuantizer, Bnb4BitHfQuantizer):
     pass
 
 
-class FamilyQuantizer8Bit(_ForFamilies, Bnb8BitHfQuantizer):
+class FamilyQuantizer8Bit(_FamilyQuantizer, Bnb8BitHfQuantizer):
     pass

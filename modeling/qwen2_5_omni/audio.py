@@ -1,7 +1,6 @@
 """Qwen2.5-Omni's audio tower. It attends within windows, which are segments of the shared block."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -33,7 +32,7 @@ class OmniAudioTower(Encoder):
         self.audio_bos_eos_token = nn.Embedding(2, config.output_dim)  # Unused, but part of the official checkpoints.
         self.post_init()
 
-    def forward(self, mel: torch.Tensor, clips: Sequence[int], **flags: Any) -> BaseModelOutputWithPooling:
+    def forward(self, mel: torch.Tensor, clips: Sequence[int], **flags: bool) -> BaseModelOutputWithPooling:
         """The last block's states and the tokens, for (frames, bins) that hold `clips` one after the other."""
         size = 2 * self.config.n_window
         windows = [min(size, frames - start) for frames in clips for start in range(0, frames, size)]

@@ -1,7 +1,7 @@
 """Qwen2.5-Omni's thinker: a vision tower, an audio tower, and Qwen2 with time-aligned positions."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from ...configs.qwen2_5_omni import Qwen2_5OmniConfig, Qwen2_5OmniThinkerConfig,
 from ...utils.errors import InputError
 from ..core.backbone import MAIN_INPUTS, MultimodalModel
 from ..core.causal_lm import MultimodalForCausalLM
-from ..core.spans import encoder_output, require_layout
+from ..core.spans import MediaInputs, encoder_output, require_layout
 from ..layers.packing import AttentionMask, is_padding_mask
 from ..layers.tracing import require_all
 from .audio import OmniAudioTower
@@ -136,7 +136,7 @@ class OmniThinkerModel(MultimodalModel):
         return encoder_output(output.pooler_output.split([size // cell for size in sizes]), output)
 
     def get_position_ids(
-        self, token_types: torch.Tensor, attention_mask: AttentionMask, media: Mapping[str, Any], cache: Cache | None
+        self, token_types: torch.Tensor, attention_mask: AttentionMask, media: MediaInputs, cache: Cache | None
     ) -> torch.Tensor:
         """(3, batch, length). Padding repeats the position before it."""
         batch_size, length = token_types.shape
@@ -159,7 +159,7 @@ class OmniThinkerModel(MultimodalModel):
             raise InputError("`image_grid_thw` or `video_grid_thw` has an item without placeholders. Leave it out.")
         return torch.stack(positions).permute(2, 0, 1).to(token_types.device)
 
-    def _grids(self, modality: str, media: Mapping[str, Any]) -> Iterator[torch.Tensor]:
+    def _grids(self, modality: str, media: MediaInputs) -> Iterator[torch.Tensor]:
         side, done = self.config.vision_config.spatial_merge_size, 0
         for index, grid in enumerate(media.get(f"{modality}_grid_thw", ())):
             patches, rows, columns = grid.tolist()

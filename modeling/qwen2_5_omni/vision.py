@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -44,7 +43,7 @@ class OmniVisionTower(Encoder):
         self.post_init()
 
     def forward(
-        self, patches: torch.Tensor, frames: Sequence[tuple[int, int]], **flags: Any
+        self, patches: torch.Tensor, frames: Sequence[tuple[int, int]], **flags: bool
     ) -> BaseModelOutputWithPooling:
         """The patches' states, window by window, and in `pooler_output` the tokens in reading order.
 

@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
@@ -41,9 +40,9 @@ class SmolVLMTower(Encoder):
         self.post_layernorm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
         self.post_init()
 
-    def forward(self, tiles: torch.Tensor, **flags: Any) -> BaseModelOutputWithPooling:
+    def forward(self, tiles: torch.Tensor, **flags: bool) -> BaseModelOutputWithPooling:
         """(tiles, 3, size, size) to (tiles, patches, width)."""
-        runner = self.run_blocks(self.embeddings(tiles.to(self.dtype)), None, **flags)
+        runner = self.run_blocks(self.embeddings(tiles.to(self.dtype)), **flags)
         return runner.output(self.post_layernorm(runner.hidden))
 
 

@@ -9,7 +9,14 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from ...configs.deepseek_v4 import IMAGE_MARKER, DeepseekV4VisionConfig, Slot, block_layout, block_length, lead_pads
+from ...configs.deepseek_v4 import (
+    IMAGE_MARKER,
+    BlockToken,
+    DeepseekV4VisionConfig,
+    block_layout,
+    block_length,
+    lead_pads,
+)
 from ...utils.errors import InputError
 from ..core.marks import SPAN
 from ..core.messages import Media, Message, Options
@@ -96,7 +103,7 @@ class DeepseekV4VisionProcessor(MultimodalProcessor):
         return Item(SPAN, [span], tensors)
 
     def span_ids(self, span: Span, start: int) -> list[int]:
-        return [self.vocab_size + Slot.PAD] * (lead_pads(start) + span.length)
+        return [self.vocab_size + BlockToken.PAD] * (lead_pads(start) + span.length)
 
     def encode_prompt(self, *args: Any, **kwargs: Any) -> TokenSequence:
         """Once each block has its place, write its ids, and tell the model how many pads lead it."""
@@ -106,7 +113,7 @@ class DeepseekV4VisionProcessor(MultimodalProcessor):
             layout = block_layout(*self.image_processor.cells(*item.tensors["image_grid_hw"][0].tolist()), lead)
             if len(layout) != len(extent):
                 raise InputError("truncating on the left would shift an image's block. Drop earlier messages instead.")
-            slots = [entry if entry < len(Slot) else Slot.IMAGE for entry in layout]
+            slots = [entry if entry < len(BlockToken) else BlockToken.IMAGE for entry in layout]
             sequence.ids[extent.start : extent.stop] = [self.vocab_size + slot for slot in slots]
             item.tensors["image_lead_pads"] = torch.tensor([lead])
         return sequence

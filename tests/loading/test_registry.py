@@ -76,6 +76,12 @@ def test_the_auto_class_for_speech_gives_transformers_omni(checkpoints, monkeypa
 
 
 @pytest.mark.slow
+def test_importing_replaces_no_function_of_the_config_class(tmp_path):
+    script = "import polyvlm, transformers; print(transformers.PreTrainedConfig.from_json_file.__module__)"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).startswith("transformers.")
+
+
+@pytest.mark.slow
 def test_importing_loads_no_optional_library(tmp_path):
     script = "import sys, polyvlm; print([m for m in ('av', 'peft', 'bitsandbytes') if m in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).strip() == "[]"

@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoProcessor
 
 from polyvlm import Chat, ChatCollator, InputError
-from polyvlm.configs.deepseek_v4 import Slot, block_layout, block_length
+from polyvlm.configs.deepseek_v4 import BlockToken, block_layout, block_length
 from polyvlm.processors.deepseek_v4.canvas import Canvas
 
 from ..helpers import encode, image, pil_image, read_json, reply, user
@@ -53,7 +53,10 @@ def test_every_image_fits_its_budget():
 
 
 def test_a_block_walks_its_rows_in_pairs():
-    names = [Slot(entry).name if entry < len(Slot) else str(entry - len(Slot)) for entry in block_layout(3, 2, lead=1)]
+    names = [
+        BlockToken(entry).name if entry < len(BlockToken) else str(entry - len(BlockToken))
+        for entry in block_layout(3, 2, lead=1)
+    ]
     assert " ".join(names) == "PAD START 0 2 1 3 NEWLINE NEWLINE 4 PAD 5 PAD NEWLINE PAD END"
 
 

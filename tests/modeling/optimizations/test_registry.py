@@ -64,6 +64,17 @@ def test_a_list_chooses_some_and_the_model_keeps_its_choice(onevision, load, mon
     assert type(model.get_decoder().layers[0].mlp) is not Qwen2MLP
 
 
+def test_a_module_that_another_library_has_subclassed_keeps_its_class(minicpm):
+    """FSDP does this, and moving the model applies the optimizations again."""
+    model = minicpm.load()
+    modules = (model.get_encoder("image"), model.base_model.resampler, model.get_decoder().layers[0].mlp)
+    classes = [type("Wrapped", (type(module),), {}) for module in modules]
+    for module, wrapped in zip(modules, classes, strict=True):
+        module.__class__ = wrapped
+    model.to("cpu")
+    assert list(map(type, modules)) == classes
+
+
 def test_an_unknown_name_is_refused(onevision, load):
     with pytest.raises(InputError, match=r"POLYVLM_OPTIMIZATIONS names 'chunked'.*chunked_mlp"):
         load(onevision, "chunked")
