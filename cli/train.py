@@ -134,4 +134,9 @@ def train(
     run = Run(settings, out, keep, workers, gradient_checkpointing, feature_cache, report_to or (), arguments)
     if run.execute(RunData(data, values["eval_data"], media_root, split, skip_bad_rows), overwrite):
         print(f"Done. The result is in {out}, and {out / PLOT} shows the {'loss' if method == 'sft' else 'curves'}.")
-        print("Try it:", shlex.join(["polyvlm", "chat", str(out), *(["--quantize", quantize] if quantize else [])]))
+        print("Try it:", shlex.join(["polyvlm", "chat", str(out)]))
+        if quantize:
+            print(
+                "That runs the adapter on the unquantized base, as `polyvlm eval` and `polyvlm export` do. Add "
+                f"`--quantize {quantize}` for the base on which it was trained and scored."
+            )
