@@ -17,6 +17,7 @@ from transformers.utils.deprecation import deprecate_kwarg
 from ...configs.base import MEDIA_KEYS
 from ...utils.errors import InputError
 from ..layers.packing import AttentionMask, is_padding_mask
+from ..layers.tracing import require_all
 from .adapters import AdapterMixin, refuse_unmatched_adapter_keys
 from .backbone import MultimodalModel
 from .base import MultimodalPreTrainedModel, with_keywords
@@ -158,6 +159,8 @@ class MultimodalForCausalLM(AdapterMixin, MultimodalPreTrainedModel, MultimodalG
         """The loss at the labelled positions. It reuses `logits` if they cover every position."""
         if targets.shape != hidden.shape[:2]:
             raise InputError(f"`labels` has the shape {list(targets.shape)}, but the prompt {list(hidden.shape[:2])}.")
+        if hidden.is_meta:  # The number of labels is unknown there.
+            return self._loss_from_logits(self._score(hidden), targets, num_items)
         labelled = targets != IGNORE
         if logits is None or not isinstance(logits_to_keep, int) or logits_to_keep != 0:
             return self.loss_from_states(hidden[labelled], targets[labelled], num_items)
@@ -200,6 +203,6 @@ def _targets(labels: torch.Tensor | None, shifted: torch.Tensor | None) -> torch
     if shifted is not None or labels is None:
         return shifted
     targets = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE)
-    if (targets == IGNORE).all():
-        raise InputError("no token of the batch has a label, so there is nothing to learn. Check for cut-off replies.")
+    message = "no token of the batch has a label, so there is nothing to learn. Check for cut-off replies."
+    require_all((targets != IGNORE).any(), message)
     return targets

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.prompts import IGNORE
 from ..layers.packing import attends_per_example, is_padding_mask, pack
+from ..layers.tracing import is_traced
 from .switches import is_on
 
 _LEAST_PADDING = 1 / 16  # Below this share, attending to each example alone costs about what it saves.
@@ -32,7 +33,7 @@ def _should_pack(config: PreTrainedConfig, inputs: Mapping[str, Any], labelled: 
         return False
     if inputs["use_cache"] is not False or inputs["cache"] is not None or inputs["position_ids"] is not None:
         return False
-    if torch.compiler.is_compiling() or not is_padding_mask(mask) or not attends_per_example(text_config):
+    if is_traced(labelled) or not is_padding_mask(mask) or not attends_per_example(text_config):
         return False
     if any(value is not None and value.shape[:2] != labelled.shape for value in (mask, *map(inputs.get, _PER_TOKEN))):
         return False

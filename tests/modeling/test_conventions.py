@@ -113,9 +113,9 @@ def compiled(model, inputs):
 @pytest.mark.parametrize(("trace", "with_mask"), [(exported, True), (compiled, False)])
 @pytest.mark.parametrize("name", ["smolvlm", "minicpm-v-2.0", "intern-s1-mini", "qwen2.5-omni", "deepseek-v4-vision"])
 def test_a_pass_over_text_is_one_graph_that_still_refuses_placeholders(checkpoints, name, trace, with_mask):
-    tiny, inputs = checkpoints(name), text_inputs(with_mask)
+    tiny, inputs = checkpoints(name), text_inputs(with_mask) | {"labels": torch.arange(30, 50).view(2, 10)}
     traced = trace(tiny.load(), inputs)
-    assert_close(traced(**inputs).logits, tiny.model(**inputs).logits)
+    assert_close(traced(**inputs)[:2], tiny.model(**inputs)[:2])
     prompt = tiny.inputs([user(image(20, 20))])
     start = int(prompt.mm_token_type_ids[0].argmax())
     inputs["input_ids"][0, 4:6] = prompt.input_ids[0, start - 1 : start + 1]
@@ -138,8 +138,9 @@ def test_a_compiled_pass_keeps_packed_examples_apart_or_refuses(checkpoints, nam
 def test_a_pass_over_text_runs_on_the_meta_device(tiny):
     """The experts' grouped kernel takes only bfloat16 there."""
     model = tiny.load(dtype=torch.bfloat16).to("meta")
-    logits = model(input_ids=torch.zeros(2, 8, dtype=torch.long, device="meta")).logits
-    assert logits.shape == (2, 8, model.config.vocab_size)
+    ids = torch.zeros(2, 8, dtype=torch.long, device="meta")
+    output = model(input_ids=ids, labels=ids)
+    assert (output.logits.shape, output.loss.shape) == ((2, 8, model.config.vocab_size), ())
 
 
 @pytest.mark.slow
