@@ -36,9 +36,10 @@ def launch_two(function, model):
     """Call `function(model)` in each of two processes on the CPU."""
     script = f"from {function.__module__} import {function.__name__}; {function.__name__}({str(model)!r})"
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    paths = filter(None, (str(ROOT), os.environ.get("PYTHONPATH")))
     return subprocess.run(
         [*launch, "--nproc-per-node=2", "--no-python", sys.executable, "-c", script],
-        env=os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), "CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
         text=True,
         timeout=900,

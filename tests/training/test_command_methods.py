@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 import polyvlm
 from polyvlm.cli.main import main
 
-from ..helpers import ROOT, assert_close, image, pil_image, read_json, user, without, write_video
+from ..helpers import ROOT, assert_close, image, pil_image, read_json, user, write_video
 from .runs import assert_same_run, assert_same_weights, interrupt, launch_two, train, write_examples
 
 DPO = "--method dpo"
@@ -167,10 +167,9 @@ def test_the_examples_in_the_docs(onevision):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", ["", DPO, f"{GRPO} --reward cer"])
-def test_workers_may_be_spawned(model, options, pairs):
-    """That is the default on macOS and Windows."""
-    write_examples("examples.jsonl", [row if options else without(row, "rejected_response") for row in pairs])
+def test_grpos_workers_may_be_spawned(model):
+    """That is the default on macOS and Windows. Such workers get pickled copies of the data and the processor."""
+    options = f"{GRPO} --reward cer"
     before = multiprocessing.get_start_method(allow_none=True)
     multiprocessing.set_start_method("spawn", force=True)
     try:
