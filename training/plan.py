@@ -36,8 +36,8 @@ class RunData:
     skip_bad_rows: bool = False
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return ("data", "eval_data") if self.eval_data else ("data",)
+    def sources(self) -> dict[str, DataSource]:
+        return {"data": self.data} | ({"eval_data": self.eval_data} if self.eval_data else {})
 
 
 @dataclass
@@ -72,7 +72,7 @@ def plan_run(requested: Settings, data: RunData, folder: RunFolder, overwrite: b
             settings = replace(settings, learning_rate=CUSTOMARY_LEARNING_RATE)
         folder.require_same_settings(earlier, asdict(settings))
         task = task_of_record(earlier, processor) if earlier.task is None else Task(**earlier.task)
-        datasets = {name: _read(name, data, settings, task) for name in data.names}
+        datasets = {name: _read(name, data, settings, task) for name in data.sources}
         folder.require_same_data(earlier, *(examples.file for examples in datasets.values()))
         if earlier.results and on_main(folder.has_model):
             return None
@@ -141,7 +141,7 @@ def _resumed_plan(
 
 
 def _read(name: str, data: RunData, settings: Settings, task: Task) -> Examples:
-    source, split = (data.data, data.split) if name == "data" else (data.eval_data, None)
+    source, split = data.sources[name], data.split if name == "data" else None
     formats = {key: getattr(settings, key) for key in ("encoding", "sheet", "answer_format", "pages")}
     return Examples(
         source, data.media_root, settings.columns, settings.prompt, split, settings.purpose, task=task, **formats

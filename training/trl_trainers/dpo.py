@@ -65,7 +65,7 @@ class DPOTrainer(MediaTrainer, trl.DPOTrainer):
             self.args.max_length = None
         collator = PreferenceCollator(self.processor, self.args.max_length)
         collator.frozen = self.feature_cache.modalities
-        self.data_collator: PreferenceCollator = collator
+        self.data_collator: Any = collator  # `Trainer` expects a plain dict of it.
 
     def _set_up(self, arguments: dict[str, Any], has_adapter: bool) -> None:
         if not has_adapter and arguments.get("ref_model") is None:

@@ -59,6 +59,7 @@ class GRPOTrainer(MediaTrainer, trl.GRPOTrainer):
     """
 
     unsupported = ("use_vllm", "tools", "environment_factory", "rollout_func")
+    chat_template_kwargs: dict[str, Any]
     _rows: Sequence[Mapping[str, Any]] = ()
     _prompts: Sequence[_Prompt] = ()  # One for each sequence of the batch that TRL is working on.
 
