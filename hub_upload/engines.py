@@ -51,7 +51,7 @@ def _task_line(processor: MultimodalProcessor) -> str:
         for name, value in _template_variables(processor).items()
     ]
     if system := processor.task.system:
-        message = {"role": "system", "content": processor.template_content([system])}
+        message = {"role": "system", "content": processor.system_content(system)}
         statements.append(
             "{% if not messages | selectattr('role', 'in', ['system', 'developer']) | list %}"
             f"{{% set messages = [{message!r}] + messages %}}{{% endif %}}"

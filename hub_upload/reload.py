@@ -96,7 +96,7 @@ def _without_package() -> Iterator[None]:
 
 def _source_processor(job: Job) -> ProcessorMixin:
     from polyvlm.loading import registry  # noqa: F401 (registers the families)
-    from polyvlm.processors.core.processor import as_multimodal
+    from polyvlm.processors.conversion import as_multimodal
     from polyvlm.processors.core.task import Task
 
     processor = as_multimodal(AutoProcessor.from_pretrained(job["processor"], trust_remote_code=False))

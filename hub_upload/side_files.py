@@ -9,8 +9,9 @@ from pathlib import Path
 from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
 
 from ..loading.tasks import with_stored_task
+from ..processors.conversion import as_multimodal
 from ..processors.core.options import merge_options
-from ..processors.core.processor import MultimodalProcessor, as_multimodal
+from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.task import TASK_FILE, Task
 from ..utils.errors import InputError
 from .json_files import read_object, write_object

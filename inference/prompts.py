@@ -5,8 +5,9 @@ from typing import Any
 
 from ..loading.tasks import WITHOUT_AUDIO
 from ..modeling.core.causal_lm import MultimodalForCausalLM
+from ..processors.conversion import as_multimodal
 from ..processors.core.options import flatten_options
-from ..processors.core.processor import MultimodalProcessor, as_multimodal
+from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.sequences import TokenSequence
 from ..utils.errors import InputError
 from .constraints import Schema, grammar_of, schema_dict

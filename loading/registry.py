@@ -14,7 +14,7 @@ from ..modeling.llava_onevision.model import OneVisionForCausalLM
 from ..modeling.minicpm_v.model import MiniCPMOForCausalLM, MiniCPMVForCausalLM
 from ..modeling.qwen2_5_omni.model import OmniForCausalLM, OmniThinkerForCausalLM
 from ..modeling.smolvlm.model import SmolForCausalLM
-from ..processors.core.processor import MultimodalProcessor
+from ..processors.core.family import FamilyProcessor
 from ..processors.deepseek_v4.processor import DeepseekV4VisionProcessor
 from ..processors.intern_s1.processor import InternS1Processor, InternS1VideoProcessor
 from ..processors.intern_s1.tokenizer import InternS1Tokenizer
@@ -30,14 +30,14 @@ from .stock import keep_stock_models
 class Family(NamedTuple):
     name: str
     model: type[MultimodalForCausalLM]
-    processor: type[MultimodalProcessor]
+    processor: type[FamilyProcessor]
     tokenizers: tuple[type, ...] = ()  # Each named as in the checkpoints' files, without `Fast`.
     # Only where the checkpoints name remote code for them, which a pipeline would otherwise offer to run.
     image_processor: type | None = None
     video_processor: type | None = None
     auto_model_has_head: bool = False  # For model cards that generate with what `AutoModel` gives.
 
-    def load_processor(self, checkpoint: str) -> MultimodalProcessor:
+    def load_processor(self, checkpoint: str) -> FamilyProcessor:
         return (self.processor if self.processor.stock_class else auto.AutoProcessor).from_pretrained(checkpoint)
 
 

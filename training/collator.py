@@ -8,8 +8,8 @@ from transformers import BatchFeature
 from ..data.layouts import complete_example, options_of
 from ..modeling.core.prompts import IGNORE
 from ..modeling.layers.packing import pack
-from ..processors.core.options import TextOptions
-from ..processors.core.processor import MultimodalProcessor, as_multimodal
+from ..processors.conversion import as_multimodal
+from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.sequences import TokenSequence
 from ..utils.errors import InputError, located, require_integer
 
@@ -52,11 +52,10 @@ class ChatCollator:
         for index, example in enumerate(rows):
             with located(f"example {index} of the batch"):
                 encoded.append(self.encode(example).truncated(self.max_length))
-        options = TextOptions(padding_side="right", return_tensors="pt")
-        batch = options.batch(encoded, self.processor.tokenizer, with_replies=True)
+        batch = self.processor.collate(encoded, "right", with_replies=True)
         batch["labels"] = batch["input_ids"].masked_fill(batch.pop("assistant_masks") == 0, IGNORE)
         batch["labels"][:, 0] = IGNORE  # No token of the same example precedes the first one.
-        return _packed(batch) if self.packing else batch
+        return _packed(batch, self.processor.token_input_names) if self.packing else batch
 
     def encode(self, example: Mapping[str, Any]) -> TokenSequence:
         """One example with its replies marked, before `max_length` cuts it."""
@@ -73,8 +72,8 @@ class ChatCollator:
         return encoded
 
 
-def _packed(batch: BatchFeature) -> BatchFeature:
+def _packed(batch: BatchFeature, token_input_names: Sequence[str]) -> BatchFeature:
     """A batch that is padded on the right, as one sequence whose positions start again with each example."""
-    per_token = {name: batch[name] for name in ("input_ids", "mm_token_type_ids", "labels")}
+    per_token = {name: batch[name] for name in ("input_ids", *token_input_names, "labels") if name in batch}
     batch.update(pack(batch.pop("attention_mask"), per_token))
     return batch

@@ -1,14 +1,14 @@
 """Merging and checking the options of a processor call, and applying the text options to a batch."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 
-from transformers import BatchFeature, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from ...utils.checkpoint_files import without_nones
 from ...utils.errors import InputError, require_integer
 from .messages import Media, Options
-from .sequences import TokenSequence, pad_sequences
+from .sequences import TokenSequence
 
 VIDEO_OPTIONS = ("num_frames", "fps", "do_sample_frames")
 AUDIO_FLAGS = ("use_audio_in_video", "load_audio_from_video")  # Qwen's name, and transformers'.
@@ -16,7 +16,8 @@ THINKING_OPTIONS = ("enable_thinking", "thinking_mode", "thinking")
 PIXEL_OPTIONS = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
 MEDIA_GROUPS = {"image": "images_kwargs", "video": "videos_kwargs"}
 # Images and videos both take these, so one that is given in a group stays in it.
-_SHARED_OPTIONS = (*PIXEL_OPTIONS, "min_pixels", "max_pixels", "max_slice_nums", "use_image_id")
+_SHARED_OPTIONS: tuple[str, ...] = (*PIXEL_OPTIONS, "size", "resample", "min_pixels", "max_pixels", "max_soft_tokens")
+_SHARED_OPTIONS += ("use_image_id", "max_slice_nums", "scale_resolution", "slice_mode")
 
 
 @dataclass
@@ -59,23 +60,13 @@ class TextOptions:
             )
         return short
 
-    def batch(
-        self, sequences: list[TokenSequence], tokenizer: PreTrainedTokenizerBase, with_replies: bool = False
-    ) -> BatchFeature:
-        length = None
+    def padded_length(self, sequences: Sequence[TokenSequence]) -> int:
+        """The length to which `sequences` are padded, or 0 if they are not."""
         padding = self.return_tensors is not None if self.padding is None else self.padding
-        if padding not in (False, "do_not_pad"):
-            length = self.max_length if padding == "max_length" else max(len(sequence.ids) for sequence in sequences)
-        if length and self.pad_to_multiple_of:
-            length += -length % self.pad_to_multiple_of
-        pad_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-        side = self.padding_side or tokenizer.padding_side
-        batch = pad_sequences(sequences, pad_id, length, side, self.return_tensors, with_replies)
-        if not self.return_attention_mask:
-            del batch["attention_mask"]
-        if not self.return_mm_token_type_ids:
-            del batch["mm_token_type_ids"]
-        return batch
+        if padding in (False, "do_not_pad"):
+            return 0
+        length = (padding == "max_length" and self.max_length) or max(len(sequence.ids) for sequence in sequences)
+        return length + -length % (self.pad_to_multiple_of or 1)
 
 
 TEXT_OPTIONS = tuple(field.name for field in fields(TextOptions))

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -53,18 +53,28 @@ def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 @dataclass
 class TokenSequence:
-    """A tokenized prompt. The first three lists have an entry for each token, and the other two for each item."""
+    """A tokenized prompt. The first three lists have an entry for each token, and the other two for each item.
+
+    `token_inputs` are what a stock processor returned for each token of the prompt, such as `token_type_ids`.
+    """
 
     ids: list[int] = field(default_factory=list)
     token_types: list[int] = field(default_factory=list)
     in_reply: list[bool] = field(default_factory=list)
     items: list[Item] = field(default_factory=list)
     extents: list[range] = field(default_factory=list)
+    token_inputs: dict[str, torch.Tensor] = field(default_factory=dict, compare=False)
 
     def extend(self, ids: list[int], token_type: int = 0, in_reply: bool = False) -> None:
         self.ids += ids
         self.token_types += [token_type] * len(ids)
         self.in_reply += [in_reply] * len(ids)
+
+    def extended(self, ids: Sequence[int]) -> "TokenSequence":
+        """A copy that ends with the generated `ids`."""
+        longer = replace(self, ids=[*self.ids], token_types=[*self.token_types], in_reply=[*self.in_reply])
+        longer.extend([*ids], in_reply=True)
+        return longer
 
     def boundary_before(self, position: int) -> int:
         """`position`, or the start of the item that it would cut in two."""
@@ -91,6 +101,7 @@ class TokenSequence:
             self.in_reply[start:stop],
             [self.items[index] for index in kept],
             [range(self.extents[index].start - start, self.extents[index].stop - start) for index in kept],
+            {name: values[min(start, len(values) - 1) : stop] for name, values in self.token_inputs.items()},
         )
 
 
@@ -113,32 +124,44 @@ def join_items(items: Sequence[Item]) -> dict[str, torch.Tensor]:
     return {name: torch.cat([item.tensors[name] for item in items if name in item.tensors]) for name in names}
 
 
-def pad_sequences(
+def _padded(values: Sequence[int], length: int, side: str, filler: int = 0) -> list[int]:
+    padding = [filler] * (length - len(values))
+    return [*padding, *values] if side == "left" else [*values, *padding]
+
+
+def pad_tokens(
     sequences: Sequence[TokenSequence],
     pad_id: int,
-    length: int | None,
+    length: int,
     side: str,
-    return_tensors: str | None = "pt",
-    with_replies: bool = False,
-) -> BatchFeature:
-    """Model inputs for `sequences`, padded to `length` on `side`. With no length the sequences stay as they are."""
+    return_tensors: str | None,
+    with_replies: bool,
+) -> dict[str, Any]:
+    """The ids and the masks of `sequences`, of which those shorter than `length` are padded on `side`."""
     if side not in ("left", "right"):
         raise InputError(f"`padding_side` is {side!r}. Use 'left' or 'right'.")
-
-    def pad(values: Sequence[int], filler: int = 0) -> list[int]:
-        padding = [filler] * ((length or 0) - len(values))
-        return [*padding, *values] if side == "left" else [*values, *padding]
-
-    data: dict[str, Any] = {
-        "input_ids": [pad(sequence.ids, pad_id) for sequence in sequences],
-        "attention_mask": [pad([1] * len(sequence.ids)) for sequence in sequences],
-        "mm_token_type_ids": [pad(sequence.token_types) for sequence in sequences],
+    data = {
+        "input_ids": [_padded(sequence.ids, length, side, pad_id) for sequence in sequences],
+        "attention_mask": [_padded([1] * len(sequence.ids), length, side) for sequence in sequences],
     }
     if return_tensors is not None and len(set(map(len, data["input_ids"]))) > 1:
         raise InputError("the sequences differ in length and cannot form a tensor. Pass `padding=True`.")
     if with_replies:
-        data["assistant_masks"] = [pad(list(map(int, sequence.in_reply))) for sequence in sequences]
+        data["assistant_masks"] = [_padded([*map(int, sequence.in_reply)], length, side) for sequence in sequences]
+    return data
 
+
+def pad_sequences(
+    sequences: Sequence[TokenSequence],
+    pad_id: int,
+    length: int,
+    side: str,
+    return_tensors: str | None = "pt",
+    with_replies: bool = False,
+) -> BatchFeature:
+    """The inputs of one of polyvlm's families for `sequences`."""
+    data = pad_tokens(sequences, pad_id, length, side, return_tensors, with_replies)
+    data["mm_token_type_ids"] = [_padded(sequence.token_types, length, side) for sequence in sequences]
     owned = [Counter(modality for item in sequence.items for modality in item.modalities) for sequence in sequences]
     for modality in sorted(set().union(*owned)):
         data[count_name(modality)] = torch.tensor([counts[modality] for counts in owned])

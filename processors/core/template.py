@@ -67,16 +67,20 @@ class Template:
         if "tool_calls" not in self.source and any(message.get("tool_calls") for message in messages):
             raise InputError("the chat template would drop `tool_calls`. Write the calls into the message's text.")
         conversation = [message | {"content": self.content(message["content"])} for message in messages]
-        variables = {**self.defaults, **self.variables, "return_assistant_tokens_mask": self._has_generation_blocks}
         try:
-            rendered: Any = render_jinja_template([conversation], chat_template=self.source, **variables)
+            return self.run(conversation, self.defaults | self.variables)
         except (TemplateError, TypeError) as error:  # A field of the wrong type causes a `TypeError`.
             raise InputError(f"the chat template refuses these messages: {error}. Correct them.") from error
+
+    def run(self, conversation: list[Message], variables: Options) -> tuple[str, list[range]]:
+        """`_render` for messages whose content has the form that the template takes."""
+        variables = variables | {"return_assistant_tokens_mask": self.has_generation_blocks}
+        rendered: Any = render_jinja_template([conversation], chat_template=self.source, **variables)
         [prompt], blocks = rendered  # transformers annotates it as a string.
         return prompt, [range(start, end) for sequence in blocks for start, end in sequence]
 
     @property
-    def _has_generation_blocks(self) -> bool:
+    def has_generation_blocks(self) -> bool:
         return _GENERATION_TAG.search(self.source) is not None
 
     def check_roles(self, messages: Sequence[Message]) -> None:
@@ -107,7 +111,7 @@ class Template:
         template.check_roles(safe)
         if not with_replies:
             return prompt
-        return mark_replies(prompt, safe, template.render, text, blocks if self._has_generation_blocks else None)
+        return mark_replies(prompt, safe, template.render, text, blocks if self.has_generation_blocks else None)
 
     def open_as_in_inference(self, prompt: str, messages: list[Message], text: TextEncoder) -> str:
         """The marked `prompt` of `messages`, with the generation prompt in front of its last reply where that fits.
@@ -120,14 +124,14 @@ class Template:
         asking = replace(self, variables={**self.variables, "add_generation_prompt": True})
         generation_prompt = asking.render_marked(history, text, sanitize=True, with_replies=True)
         opening, _, reply = prompt.rpartition(REPLY_START)
-        whole, has_reasoning = opening + reply, "</think>" in reply
+        whole, has_reasoning = opening + reply, bool(text.reasoning_end.search(reply))
         thinks = generation_prompt.rstrip().endswith("<think>")
         if whole.startswith(generation_prompt) and (thinks or has_reasoning or len(opening) < len(generation_prompt)):
             reply = whole.removeprefix(generation_prompt)
         elif thinks:  # The model must also learn to close the block, even if the reply has no reasoning.
             reply = reply.removeprefix("<think>").lstrip("\n") if has_reasoning else "\n</think>\n\n" + reply
-        elif has_reasoning:  # The generation prompt has closed the block, so this reply cannot follow it.
-            return prompt
+        elif has_reasoning and (generation_prompt.rstrip().endswith("</think>") or not reply.startswith("<think>")):
+            return prompt  # The generation prompt has closed the block, or nothing would open it.
         return generation_prompt + REPLY_START + reply
 
 

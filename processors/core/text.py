@@ -11,8 +11,6 @@ from ...configs.base import TOKEN_TYPES
 from .marks import ESCAPE, REPLY_END, REPLY_START, SPAN, any_of, reveal
 from .sequences import Item, Span, TokenSequence
 
-# The tags that a model writes itself, and that templates look for in a reply.
-_REPLY_TAG = re.compile(r"think|tool_call|execute_|action_|plugin")
 # A role's own token, and the turn and media markers of Qwen's vocabulary, which four of the families have.
 _RESERVED = r"\W+(?i:system|user|assistant|tool)\W+|<\|(endoftext|im_start|im_end)\|>"
 _RESERVED += r"|<\|(vision|image|video|audio)_(start|end|bos|eos|pad)\|>"
@@ -33,6 +31,10 @@ class TextEncoder:
     The control tokens are its special tokens and the family's `markers`. In a reply, only turn markers and media
     placeholders count: the `placeholders`, the tokens that `template` writes, and those that `reserved` matches.
     """
+
+    # The tags that a model writes itself, and that templates look for in a reply.
+    reply_tag = re.compile(r"think|tool_call|execute_|action_|plugin")
+    reasoning_end = re.compile("</think>")
 
     def __init__(
         self,
@@ -56,7 +58,7 @@ class TextEncoder:
 
         named = (getattr(tokenizer, f"{name}_token") for name in ("bos", "eos", "pad", "unk"))
         written = {*self.control.findall(template), *(tokenizer.chat_control_tokens or ())}
-        in_reply = {*named, *placeholders, *(token for token in written if not _REPLY_TAG.search(token))}
+        in_reply = {*named, *placeholders, *(token for token in written if not self.reply_tag.search(token))}
         in_reply = control & in_reply.union(filter(re.compile(f"{_RESERVED}|{reserved}").fullmatch, control))
         self.control_in_reply = any_of(in_reply)
         self._closing_ids, self._hidden_ids = self._ids_of(in_reply), self._ids_of(in_reply & special)

@@ -18,9 +18,9 @@ from ...configs.deepseek_v4 import (
     lead_pads,
 )
 from ...utils.errors import InputError
+from ..core.family import FamilyProcessor
 from ..core.marks import SPAN
 from ..core.messages import Media, Message, Options
-from ..core.processor import MultimodalProcessor
 from ..core.sequences import Item, Span, TokenSequence
 from .canvas import Canvas
 from .template import CHAT_TEMPLATE
@@ -29,7 +29,7 @@ _CANVAS_KEYS = [f"vision_{n}" for n in ("patch_size", "downsample_ratio", "max_n
 _ROLE_OR_TASK = re.compile("<\uff5c.+\uff5c>")  # The tokenizer does not flag these as special.
 
 
-class DeepseekV4VisionProcessor(MultimodalProcessor):
+class DeepseekV4VisionProcessor(FamilyProcessor):
     """Gives each image a block of ids beyond the vocabulary, aligned to its place in the sequence."""
 
     config_class = DeepseekV4VisionConfig

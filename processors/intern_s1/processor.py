@@ -8,10 +8,10 @@ from transformers import BaseImageProcessor, InternVLVideoProcessor, PreTrainedT
 
 from ...configs.intern_s1 import InternS1Config
 from ...utils.errors import InputError, require_integer
+from ..core.family import FamilyProcessor
 from ..core.marks import SPAN
 from ..core.messages import Media, Options
 from ..core.options import PIXEL_OPTIONS, VIDEO_OPTIONS, pixel_options
-from ..core.processor import MultimodalProcessor
 from ..core.sequences import Item, Span
 from ..core.template import Content
 from ..media.sampling import Timeline
@@ -20,7 +20,7 @@ _MAX_TILES = 4096  # Far beyond the model's context. The search for a grid is qu
 _TILING_OPTIONS = ("crop_to_patches", "min_patches", "max_patches")
 
 
-class InternS1Processor(MultimodalProcessor):
+class InternS1Processor(FamilyProcessor):
     """Cuts an image into tiles with a thumbnail last, and numbers a video's frames."""
 
     config_class = InternS1Config

@@ -9,10 +9,10 @@ from transformers import BaseImageProcessor, BaseVideoProcessor, PreTrainedToken
 
 from ...configs.llava_onevision import Geometry, LlavaOnevisionConfig
 from ...utils.errors import require_flag
+from ..core.family import FamilyProcessor
 from ..core.marks import SPAN
 from ..core.messages import Media, Options
 from ..core.options import PIXEL_OPTIONS, VIDEO_OPTIONS, pixel_options
-from ..core.processor import MultimodalProcessor
 from ..core.sequences import Item, Span
 from ..media.video import Video
 
@@ -20,7 +20,7 @@ _LONGEST_STRIP = 8192  # One of several images is padded to a square first, whic
 
 
 # `AutoProcessor` finds a class by the name in the checkpoint's files.
-class LlavaOnevisionProcessor(MultimodalProcessor):
+class LlavaOnevisionProcessor(FamilyProcessor):
     """Tiles a conversation's only image, gives several images one tile each, and pools video frames."""
 
     config_class = LlavaOnevisionConfig

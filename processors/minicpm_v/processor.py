@@ -13,10 +13,10 @@ from transformers import PreTrainedTokenizerBase
 from ...configs.minicpm_v import NO_TIME, PLACEHOLDER, MiniCPMOConfig, MiniCPMVConfig, Release, find_release
 from ...utils.checkpoint_files import read_json
 from ...utils.errors import InputError
+from ..core.family import FamilyProcessor
 from ..core.marks import SPAN
 from ..core.messages import Media, Message, Options
 from ..core.options import VIDEO_OPTIONS, options_for
-from ..core.processor import MultimodalProcessor
 from ..core.sequences import Item, Span
 from ..core.template import Template, as_text
 from ..media.sampling import Timeline
@@ -49,7 +49,7 @@ _IMAGE_OPTIONS = ("max_slice_nums", "use_image_id", *SCALING)
 _GROUP_OPTIONS = ("temporal_ids", "group_size", "max_group_size")
 
 
-class MiniCPMVProcessor(MultimodalProcessor):
+class MiniCPMVProcessor(FamilyProcessor):
     """Cuts images and frames into views, and writes each version's tags around their spans."""
 
     config_class = MiniCPMVConfig

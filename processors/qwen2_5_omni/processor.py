@@ -17,10 +17,10 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from ...configs.qwen2_5_omni import Qwen2_5OmniConfig, audio_tokens
 from ...utils.errors import InputError, located, require_integer
+from ..core.family import FamilyProcessor
 from ..core.marks import SPAN, any_of
 from ..core.messages import Media, Message, Options
 from ..core.options import AUDIO_FLAGS, PIXEL_OPTIONS, VIDEO_OPTIONS, pixel_options
-from ..core.processor import MultimodalProcessor
 from ..core.sequences import Item, Span
 from ..media.audio import read_audio, read_track
 from ..media.sampling import Timeline, check_sampling
@@ -44,7 +44,7 @@ class Clip(NamedTuple):
 
 
 # `AutoProcessor` finds a class by the name in the checkpoint's files.
-class Qwen2_5OmniProcessor(MultimodalProcessor):
+class Qwen2_5OmniProcessor(FamilyProcessor):
     """Takes images, videos and audio clips in any order. With `use_audio_in_video`, a video brings its own audio."""
 
     config_class = Qwen2_5OmniConfig

@@ -11,10 +11,10 @@ from transformers import BaseImageProcessor, PreTrainedTokenizerBase
 
 from ...configs.smolvlm import Idefics3Config
 from ...utils.errors import InputError, require_flag, require_integer
+from ..core.family import FamilyProcessor
 from ..core.marks import SPAN
 from ..core.messages import Media, Message, Options
-from ..core.options import PIXEL_OPTIONS, VIDEO_OPTIONS, flatten_options, pixel_options
-from ..core.processor import MultimodalProcessor
+from ..core.options import PIXEL_OPTIONS, VIDEO_OPTIONS, flatten_options, options_for, pixel_options
 from ..core.sequences import Item, Span
 from ..core.task import Task
 from ..core.template import Content, Template, as_typed_parts
@@ -26,7 +26,7 @@ _TILING_OPTIONS = ("do_image_splitting", "size", "max_image_size")
 
 
 # Saved files name this class, so it has the name of transformers' class, which must still load them.
-class Idefics3Processor(MultimodalProcessor):
+class Idefics3Processor(FamilyProcessor):
     """Splits an image into tiles with the whole image last, and takes a video's frames as whole images."""
 
     config_class = Idefics3Config
@@ -77,7 +77,7 @@ class Idefics3Processor(MultimodalProcessor):
     def with_task(self, task: Task) -> Self:
         """`AutoProcessor` gives transformers' class, which knows no task, so the tiling also goes into the settings."""
         original = self._tiling(self.task.checkpoint_options)
-        tiling = self._tiling(original | flatten_options(task.processor_kwargs))
+        tiling = self._tiling(original | options_for(Media("image", None), flatten_options(task.processor_kwargs)))
         changed = super().with_task(task)
         changed.task = replace(changed.task, checkpoint_options={} if tiling == original else original)
         changed.image_seq_len = self._tokens_per_tile(tiling)

@@ -9,7 +9,7 @@ from transformers import AutoProcessor
 import polyvlm
 from polyvlm import Chat, InputError
 from polyvlm.loading.load import load_processor
-from polyvlm.processors.core.processor import as_multimodal
+from polyvlm.processors.conversion import as_multimodal
 from polyvlm.processors.core.task import Task
 
 from ..helpers import image, reply, user, video

@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoProcessor
 
 from polyvlm.loading.registry import FAMILIES
-from polyvlm.processors.core.options import TextOptions
 
 from ..helpers import assert_close, encode, official_shapes, pattern, read_json
 from ..tiny import TINY_MODELS
@@ -77,9 +76,7 @@ def test_golden_as_one_left_padded_batch(golden):
 
     # One call has one set of options, so the batch of all cases is put together from its rows.
     rows = [processor.encode_conversation(case["messages"], **arguments(case)) for case in cases]
-    check(
-        model, TextOptions(padding_side="left", return_tensors="pt").batch(rows, processor.tokenizer), cases, expected
-    )
+    check(model, processor.collate(rows, "left"), cases, expected)
 
 
 @pytest.mark.parametrize("name", REAL_CONFIGS)

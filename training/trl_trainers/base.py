@@ -16,7 +16,7 @@ from ...loading.load import load_processor
 from ...modeling.core.adapters import unwrap
 from ...modeling.core.causal_lm import MultimodalForCausalLM
 from ...modeling.core.spans import Features
-from ...processors.core.processor import as_multimodal
+from ...processors.conversion import as_multimodal
 from ...utils.errors import InputError
 from ..feature_cache import FeatureCache, FrozenItem
 from ..lora import continued_config

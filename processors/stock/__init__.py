@@ -1,0 +1,1 @@
+"""The processor for chat models that run on transformers' own classes."""
