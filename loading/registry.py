@@ -1,5 +1,6 @@
 """The families. Importing this registers them with transformers' Auto classes."""
 
+from os import PathLike
 from typing import Any, NamedTuple
 
 from transformers import IMAGE_PROCESSOR_MAPPING, VIDEO_PROCESSOR_MAPPING, PreTrainedConfig
@@ -13,7 +14,7 @@ from ..modeling.intern_s1.model import InternS1ForCausalLM
 from ..modeling.llava_onevision.model import OneVisionForCausalLM
 from ..modeling.minicpm_v.model import MiniCPMOForCausalLM, MiniCPMVForCausalLM
 from ..modeling.qwen2_5_omni.model import OmniForCausalLM, OmniThinkerForCausalLM
-from ..modeling.smolvlm.model import SmolForCausalLM
+from ..modeling.smolvlm.model import Smol2ForCausalLM, SmolForCausalLM
 from ..processors.core.family import FamilyProcessor
 from ..processors.deepseek_v4.processor import DeepseekV4VisionProcessor
 from ..processors.intern_s1.processor import InternS1Processor, InternS1VideoProcessor
@@ -24,6 +25,8 @@ from ..processors.minicpm_v.slicing import MiniCPMVImageProcessor, MiniCPMVVideo
 from ..processors.minicpm_v.tokenizer import LlamaTokenizerWrapper, MiniCPMOTokenizer, MiniCPMVTokenizer
 from ..processors.qwen2_5_omni.processor import Qwen2_5OmniProcessor
 from ..processors.smolvlm.processor import Idefics3Processor
+from ..processors.smolvlm.version2 import SmolVLMProcessor
+from ..utils.checkpoint_files import read_json
 from .stock import keep_stock_models
 
 
@@ -56,8 +59,23 @@ FAMILIES = (
     Family("Qwen2.5-Omni", OmniThinkerForCausalLM, Qwen2_5OmniProcessor),
     Family("DeepSeek-V4-Flash-Vision", DeepseekVisionForCausalLM, DeepseekV4VisionProcessor),
     Family("SmolVLM", SmolForCausalLM, Idefics3Processor),
+    Family("SmolVLM2", Smol2ForCausalLM, SmolVLMProcessor),
 )
 CONFIGS = {family.model.config_class.model_type: family.model.config_class for family in FAMILIES}
+
+
+def auto_processor(checkpoint: str | PathLike[str]) -> Any:
+    """What `AutoProcessor` gives without remote code, but a family's own class in the place of its `stock_class`.
+
+    That may need packages that ours does not, as SmolVLM2's needs `num2words`.
+    """
+    files = ("processor_config.json", "preprocessor_config.json", "tokenizer_config.json")
+    names = {read_json(checkpoint, file, {}).get("processor_class") for file in files}
+    model_type = read_json(checkpoint, "config.json", {}).get("model_type")
+    for processor in (family.processor for family in FAMILIES if family.processor.stock_class):
+        if processor.__name__ in names or processor.config_class.model_type == model_type:
+            return processor.from_pretrained(checkpoint, trust_remote_code=False)
+    return auto.AutoProcessor.from_pretrained(checkpoint, trust_remote_code=False)
 
 
 def _register(family: Family) -> None:

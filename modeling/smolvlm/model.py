@@ -1,6 +1,6 @@
 """SmolVLM: a SigLIP tower per tile or frame, squares of patches projected to tokens, and Llama.
 
-The modules have the names of transformers' Idefics3, so checkpoints and adapters fit both classes.
+SmolVLM2 computes the same. The modules have the names of transformers' classes, so checkpoints and adapters fit both.
 """
 
 import math
@@ -12,7 +12,7 @@ from transformers import AutoModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import can_return_tuple
 
-from ...configs.smolvlm import Idefics3Config
+from ...configs.smolvlm import Idefics3Config, SmolConfig, SmolVLMConfig
 from ..core.backbone import MAIN_INPUTS, MultimodalModel
 from ..core.causal_lm import MultimodalForCausalLM
 from ..core.spans import as_tiles, encoder_output, require_layout
@@ -20,12 +20,12 @@ from .vision import SmolVLMConnector, SmolVLMTower
 
 
 class SmolModel(MultimodalModel):
-    config_class = Idefics3Config
+    config_class: type[SmolConfig] = Idefics3Config
     layout_inputs = {"image": ("image_num_tiles", "pixel_attention_mask"), "video": ("video_num_frames",)}
     parts = {"language": ("text_model",), "vision": ("vision_model",), "connector": ("connector",)}
     stop_tokens = ("<end_of_utterance>",)
 
-    def __init__(self, config: Idefics3Config) -> None:
+    def __init__(self, config: SmolConfig) -> None:
         super().__init__(config)
         if config.loaded_modalities:
             self.vision_model = SmolVLMTower(config.vision_config)
@@ -81,5 +81,14 @@ class SmolModel(MultimodalModel):
 
 
 class SmolForCausalLM(MultimodalForCausalLM):
-    config_class = Idefics3Config
+    config_class: type[SmolConfig] = Idefics3Config
     backbone_class = SmolModel
+
+
+class Smol2Model(SmolModel):
+    config_class = SmolVLMConfig
+
+
+class Smol2ForCausalLM(SmolForCausalLM):
+    config_class = SmolVLMConfig
+    backbone_class = Smol2Model

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import Idefics3VisionConfig, PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from ...configs.smolvlm import Idefics3Config
+from ...configs.smolvlm import SmolConfig
 from ..layers.encoder import Encoder, join_patches, vit_blocks
 
 
@@ -47,7 +47,7 @@ class SmolVLMTower(Encoder):
 
 
 class SmolVLMConnector(nn.Module):
-    def __init__(self, config: Idefics3Config) -> None:
+    def __init__(self, config: SmolConfig) -> None:
         super().__init__()
         self.side = config.scale_factor
         projection = nn.Linear(config.vision_config.hidden_size * self.side**2, config.text_config.hidden_size, False)

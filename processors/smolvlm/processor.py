@@ -2,14 +2,15 @@
 
 import math
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 import transformers
 from PIL import Image
 from transformers import BaseImageProcessor, PreTrainedTokenizerBase
 
-from ...configs.smolvlm import Idefics3Config
+from ...configs.smolvlm import Idefics3Config, SmolConfig
 from ...utils.errors import InputError, require_flag, require_integer
 from ..core.family import FamilyProcessor
 from ..core.marks import SPAN
@@ -18,9 +19,10 @@ from ..core.options import PIXEL_OPTIONS, VIDEO_OPTIONS, flatten_options, option
 from ..core.sequences import Item, Span
 from ..core.task import Task
 from ..core.template import Content, Template, as_typed_parts
+from ..media.video import Video
 
 _IMAGE, _VIDEO, _EDGE = "<image>", "<video>", "<fake_token_around_image>"
-_WHOLE = f"{_EDGE}<global-img>{SPAN}{_EDGE}"
+WHOLE_TILE = f"{_EDGE}<global-img>{SPAN}{_EDGE}"
 _LARGEST_TILE = 4096  # The image processor scales anything larger down.
 _TILING_OPTIONS = ("do_image_splitting", "size", "max_image_size")
 
@@ -29,8 +31,8 @@ _TILING_OPTIONS = ("do_image_splitting", "size", "max_image_size")
 class Idefics3Processor(FamilyProcessor):
     """Splits an image into tiles with the whole image last, and takes a video's frames as whole images."""
 
-    config_class = Idefics3Config
-    stock_class = transformers.Idefics3Processor
+    config_class: ClassVar[type[SmolConfig]] = Idefics3Config
+    stock_class: ClassVar[type[transformers.ProcessorMixin]] = transformers.Idefics3Processor
     media_options = {"image": ("do_image_splitting", "size", *PIXEL_OPTIONS), "video": (*VIDEO_OPTIONS, *PIXEL_OPTIONS)}
     media_input_names = {
         "image": ("pixel_values", "image_num_tiles"),
@@ -59,7 +61,7 @@ class Idefics3Processor(FamilyProcessor):
         return self.tokenizer.convert_tokens_to_ids(_IMAGE)
 
     @classmethod
-    def read_settings(cls, config: Idefics3Config) -> dict[str, Any]:
+    def read_settings(cls, config: SmolConfig) -> dict[str, Any]:
         return {"image_seq_len": config.tokens_per_tile}
 
     @property
@@ -109,14 +111,21 @@ class Idefics3Processor(FamilyProcessor):
         if media.modality == "image":
             tiles, rows, columns = self._tiles(media.loaded, tiling)
             lines = ["".join(f"{_EDGE}<row_{r + 1}_col_{c + 1}>{SPAN}" for c in range(columns)) for r in range(rows)]
-            text = "\n".join([*lines, "", _WHOLE]) if lines else _WHOLE
+            text = "\n".join([*lines, "", WHOLE_TILE]) if lines else WHOLE_TILE
             tensors = {"pixel_values": tiles, "image_num_tiles": torch.tensor([len(tiles)])}
         else:
-            whole = tiling | {"do_image_splitting": False}
-            tiles = torch.cat([self._tiles(Image.fromarray(frame), whole)[0] for frame in media.loaded.frames])
-            text = _WHOLE * len(tiles)
+            tiles = torch.cat([self.frame_tile(frame, options) for frame in media.loaded.frames])
+            text = self.video_text(media.loaded)
             tensors = {"pixel_values_videos": tiles.flatten(1), "video_num_frames": torch.tensor([len(tiles)])}
         return Item(text, [Span(media.modality, _IMAGE, self._tokens_per_tile(tiling))] * len(tiles), tensors)
+
+    def frame_tile(self, frame: np.ndarray, options: Options) -> torch.Tensor:
+        """A frame (height, width, 3) as one tile (1, 3, size, size)."""
+        whole = self._tiling(options) | pixel_options(options) | {"do_image_splitting": False}
+        return self._tiles(Image.fromarray(frame), whole)[0]
+
+    def video_text(self, video: Video) -> str:
+        return WHOLE_TILE * len(video.frames)
 
     def _tiles(self, image: Image.Image, tiling: Options) -> tuple[torch.Tensor, int, int]:
         """The tiles, and the rows and columns that they form. An image that is not split has none."""

@@ -24,7 +24,7 @@ AUTO_CLASSES = (
 
 
 @pytest.mark.parametrize("trust", [None, True, False])
-@pytest.mark.parametrize("model", [name for name in TINY_MODELS if name != "smolvlm"])
+@pytest.mark.parametrize("model", [name for name in TINY_MODELS if not name.startswith("smolvlm")])
 def test_our_classes_win_and_no_code_of_the_repository_runs(checkpoints, model, trust, tmp_path):
     tiny = checkpoints(model)
     shutil.copytree(tiny.folder, tmp_path, dirs_exist_ok=True)

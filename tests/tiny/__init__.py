@@ -11,4 +11,4 @@ TINY_MODELS: dict[str, Tiny] = {
     for tiny in getattr(importlib.import_module(f"{__name__}.{module.name}"), "MODELS", ())
 }
 # One model of each kind. The others have the same modules as one of these.
-NAMES = [name for name in TINY_MODELS if not name.endswith(("-2.5", "-2.6", "-4.0", "-thinker", "-mini"))]
+NAMES = [name for name in TINY_MODELS if not name.endswith(("-2.5", "-2.6", "-4.0", "-thinker", "-mini", "smolvlm2"))]

@@ -1,10 +1,12 @@
-from transformers import Idefics3ImageProcessor, TokenizersBackend
+from transformers import Idefics3ImageProcessor, SmolVLMImageProcessor, SmolVLMVideoProcessor, TokenizersBackend
 
 from polyvlm.processors.smolvlm.processor import Idefics3Processor
+from polyvlm.processors.smolvlm.version2 import SmolVLMProcessor
 
 from .base import Tiny, byte_level_tokenizer, sizes
 
 HUB_ID = "HuggingFaceTB/SmolVLM-256M-Instruct"
+VIDEO_HUB_ID = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 # As in the released one, a finished reply follows a space that the generation prompt lacks.
 TEMPLATE = (
     "<|im_start|>{% for m in messages %}{{ m.role | capitalize }}:{{ '' if m.content[0].type == 'image' else ' ' }}"
@@ -36,14 +38,26 @@ def build(tile=24, patch=4):
     }, processor
 
 
+def build_version2(tile=24, **changes):
+    config, first = build(tile)
+    tiling = {"size": {"longest_edge": 2 * tile}, "max_image_size": {"longest_edge": tile}}
+    videos = SmolVLMVideoProcessor(**tiling, video_sampling={"fps": 1, "max_frames": 64})
+    processor = SmolVLMProcessor(
+        SmolVLMImageProcessor(**tiling), first.tokenizer, videos, first.image_seq_len, TEMPLATE
+    )
+    config["vision_config"]["model_type"] = "smolvlm_vision"
+    return config | {"architectures": ["SmolVLMForConditionalGeneration"], "model_type": "smolvlm"} | changes, processor
+
+
 MODELS = [
     Tiny(
-        "smolvlm",
-        build,
+        name,
+        builder,
         end_token="<end_of_utterance>",
         control_texts=("<image>", "<video>", "<end_of_utterance>", "<fake_token_around_image>", "<row_1_col_1>"),
         golden=None,
-        hub_ids=(HUB_ID,),
+        hub_ids=(hub_id,),
         reply_prefix=" ",
     )
+    for name, builder, hub_id in [("smolvlm", build, HUB_ID), ("smolvlm2", build_version2, VIDEO_HUB_ID)]
 ]
