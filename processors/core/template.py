@@ -14,8 +14,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from ...utils.errors import InputError
 from ..media.download import hide_credentials
-from .marks import PROBE, REPLY_START, protect
-from .messages import Media, Message, Options
+from .marks import ESCAPE, PROBE, REPLY_START, protect
+from .messages import Media, Message, Options, texts_of
 from .replies import is_learned, mark_replies
 from .text import TextEncoder
 
@@ -105,7 +105,7 @@ class Template:
     def render_marked(self, messages: Sequence[Message], text: TextEncoder, sanitize: bool, with_replies: bool) -> str:
         """The prompt with the caller's control tokens escaped and, if asked, the replies marked."""
         anywhere, in_reply = (text.control, text.control_in_reply) if sanitize else (None, None)
-        safe = [protect(message, in_reply if message["role"] == "assistant" else anywhere) for message in messages]
+        safe = [_protected(message, in_reply if message["role"] == "assistant" else anywhere) for message in messages]
         template = replace(self, variables=protect(self.variables, anywhere))
         prompt, blocks = template._render(safe)
         template.check_roles(safe)
@@ -133,6 +133,20 @@ class Template:
         elif has_reasoning and (generation_prompt.rstrip().endswith("</think>") or not reply.startswith("<think>")):
             return prompt  # The generation prompt has closed the block, or nothing would open it.
         return generation_prompt + REPLY_START + reply
+
+
+def _protected(message: Message, tokens: re.Pattern[str] | None) -> Message:
+    """Templates join a message's texts, so a token that is spread over several is escaped too."""
+    safe: Message = protect(message, tokens)
+    if tokens and tokens.search("".join(map(str.strip, texts_of([safe])))):
+        safe["content"] = [_separated(part) if isinstance(part, str) else part for part in safe["content"]]
+    return safe
+
+
+def _separated(text: str) -> str:
+    """The mark goes after any space at the start, which a template may trim."""
+    start = len(text) - len(text.lstrip())
+    return text[:start] + ESCAPE + text[start:]
 
 
 def as_typed_parts(parts: list[str | Media]) -> list[dict[str, str]]:

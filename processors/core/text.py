@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
+from threading import RLock
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
@@ -16,6 +17,9 @@ _RESERVED = r"\W+(?i:system|user|assistant|tool)\W+|<\|(endoftext|im_start|im_en
 _RESERVED += r"|<\|(vision|image|video|audio)_(start|end|bos|eos|pad)\|>"
 _EMPTY_REASONING = re.compile(r"\A\s*(<think>\s*)?</think>\s*")
 _STRUCTURE = re.compile(f"([{SPAN}{REPLY_START}{REPLY_END}])")
+
+# A call stores its options, such as padding, in the tokenizer. So one in another thread could change them midway.
+TOKENIZER_LOCK = RLock()
 
 
 class _Context(NamedTuple):
@@ -140,7 +144,8 @@ class TextEncoder:
 
     def _ids(self, text: str, split_special_tokens: bool = False) -> list[int]:
         options = {"add_special_tokens": False, "split_special_tokens": split_special_tokens, "verbose": False}
-        return self.tokenizer(text, **options)["input_ids"]
+        with TOKENIZER_LOCK:
+            return self.tokenizer(text, **options)["input_ids"]
 
     def _encode(self, text: str) -> list[int]:
         if ESCAPE not in text:

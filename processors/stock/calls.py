@@ -10,6 +10,7 @@ from transformers import ProcessorMixin
 from ...utils.checkpoint_files import without_nones
 from ...utils.errors import InputError
 from ..core.messages import Options
+from ..core.text import TOKENIZER_LOCK
 from .options import PREPROCESSORS, Settings, configure
 
 
@@ -61,14 +62,15 @@ def call(
         arguments["videos"] = [[clip.frames for clip in row] for row in loaded["video"]]
         arguments["videos_kwargs"] = {
             "do_sample_frames": False,
-            "return_metadata": True,  # Some processors write the frames' times, and get them only if this is set.
             "input_data_format": "channels_last",
             "video_metadata": [copy(clip.metadata) for clip in clips],
         }
+        if "return_metadata" not in getattr(stock, "videos_kwargs", {}):
+            arguments["videos_kwargs"]["return_metadata"] = True  # Without it, some cannot write the frames' times.
     if audio := [samples for row in loaded["audio"] for samples in row]:
         arguments |= {"audio": audio, "audio_kwargs": {"sampling_rate": audio_preprocessor(stock).sampling_rate}}
     settings = _shared_settings([source for row in sources for source in row])
-    with refusals_of(stock):
+    with refusals_of(stock), TOKENIZER_LOCK:
         output: Mapping[str, Any] = configure(stock, settings)(**arguments)
     return without_nones({**output, "video_metadata": None})
 

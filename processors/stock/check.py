@@ -1,6 +1,5 @@
 """Short trials that show how a stock processor and its template treat a chat."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -18,7 +17,7 @@ from ...configs.base import TOKEN_TYPES
 from ...utils.errors import InputError
 from ..core.marks import PROBE
 from ..core.messages import Options
-from ..core.replies import common_length
+from ..core.text import TOKENIZER_LOCK
 from .calls import Source, audio_preprocessor, call, has_preprocessor, refusals_of
 from .video import Clip
 
@@ -48,8 +47,12 @@ class Check:
     @cached_property
     def markers(self) -> dict[str, str]:
         """For each modality that both the processor and the template take, what the template writes for an item."""
-        found = {modality: self._marker(modality) for modality in TOKEN_TYPES if has_preprocessor(self.stock, modality)}
-        return {modality: marker for modality, marker in found.items() if marker}
+        tokens = {modality: getattr(self.stock, f"{modality}_token", None) for modality in TOKEN_TYPES}
+        return {
+            modality: str(token)
+            for modality, token in tokens.items()
+            if token and has_preprocessor(self.stock, modality) and self._question(modality).count(str(token)) == 1
+        }
 
     @cached_property
     def reply_prefix(self) -> str:
@@ -69,6 +72,10 @@ class Check:
         """Whether a system message's content may be a string."""
         return PROBE in self._render({"role": "system", "content": PROBE}, _message("user", TEXT))
 
+    @cached_property
+    def takes_system_as_parts(self) -> bool:
+        return PROBE in self._render(_message("system", PROBE), _message("user", TEXT))
+
     def _render(self, *messages: Mapping[str, Any], **kwargs: Any) -> str:
         """The prompt, which is empty if the template refuses the messages."""
         with suppress(InputError), refusals_of(self.stock):
@@ -77,25 +84,8 @@ class Check:
         return ""
 
     def _question(self, modality: str) -> str:
-        content = [{"type": modality}, {"type": "text", "text": PROBE}]
+        content = [{"type": modality}, {"type": "text", "text": TEXT}]
         return self._render({"role": "user", "content": content}, add_generation_prompt=True)
-
-    def _marker(self, modality: str) -> str | None:
-        prompt, token = self._question(modality), getattr(self.stock, f"{modality}_token", None)
-        if token and prompt.count(str(token)) == 1:
-            return str(token)
-        plain = self._render(_message("user", PROBE), add_generation_prompt=True)
-        if modality != "image" or not plain:
-            return None
-        # The processor replaces another token than the one that it names. It is the tag that an image adds.
-        added = prompt[plain.rfind("\n", 0, common_length(prompt, plain)) + 1 :]
-        tags = [tag for tag in re.findall(r"<[^<>\s]+>|\[[^\[\]\s]+\]", added) if tag not in plain]
-        return next((tag for tag in tags if self._replaces(tag)), None)
-
-    def _replaces(self, tag: str) -> bool:
-        with suppress(InputError):
-            return call(self.stock, [tag], [[self.example("image")]])["input_ids"].shape[1] > len(self._ids(tag))
-        return False
 
     # The processor.
 
@@ -118,7 +108,7 @@ class Check:
         return self._layouts[modality]
 
     def _find_layout(self, modality: str) -> Layout:
-        prompt, tokenizer = self._question(modality).replace(PROBE, TEXT), self.stock.tokenizer
+        prompt, tokenizer = self._question(modality), self.stock.tokenizer
         short, long = (call(self.stock, [prompt + end], [[self.example(modality)]]) for end in ("", f" {TEXT}" * 8))
         names = [name for name in short if name not in TEXT_INPUTS]
         per_token = [name for name in names if _is_per_token(short, name) and _is_per_token(long, name)]
@@ -172,7 +162,8 @@ class Check:
         return Source(modality, loaded, settings or {})
 
     def _ids(self, text: str) -> list[int]:
-        return self.stock.tokenizer(text)["input_ids"]
+        with TOKENIZER_LOCK:
+            return self.stock.tokenizer(text)["input_ids"]
 
 
 def _message(role: str, text: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from huggingface_hub.dataclasses import validate_typed_dict
 from transformers import ProcessorMixin
 from transformers.processing_utils import ImagesKwargs, VideosKwargs
 
+from ...utils.errors import InputError
 from ..core.messages import Options
 from ..core.options import MEDIA_GROUPS, PIXEL_OPTIONS
 
@@ -58,7 +59,11 @@ def configure(stock: ProcessorMixin, settings: Mapping[str, Options]) -> Process
         if not changes:
             continue
         preprocessor = getattr(stock, PREPROCESSORS[modality])
-        setattr(configured, PREPROCESSORS[modality], type(preprocessor).from_dict(preprocessor.to_dict() | changes))
+        changed = type(preprocessor).from_dict(preprocessor.to_dict() | changes)
+        setattr(configured, PREPROCESSORS[modality], changed)
+        for name, value in changes.items():
+            if isinstance(value, int | float) and changed.to_dict().get(name, value) != value:
+                raise InputError(f"another setting of this checkpoint overrides `{name}`. Leave it out.")
         for name in changes.keys() & stock.valid_processor_kwargs.__annotations__.keys():
             setattr(configured, name, changes[name])
         # The defaults of the processor's class outrank the preprocessor's, and the tokenizer's settings outrank those.

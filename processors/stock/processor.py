@@ -77,9 +77,12 @@ class StockProcessor(MultimodalProcessor):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | PathLike[str], *args: Any, **kwargs: Any) -> Self:
         """The checkpoint's processor with its task. No code of the repository runs."""
+        side = kwargs.pop("padding_side", "left")  # `generate` needs that, whatever the tokenizer's files say.
         stock = AutoProcessor.from_pretrained(pretrained_model_name_or_path, **kwargs | {"trust_remote_code": False})
         with located(f"checkpoint {str(pretrained_model_name_or_path)!r}"):
-            return cls.from_stock(stock, str(pretrained_model_name_or_path), hub_options(kwargs))
+            processor = cls.from_stock(stock, str(pretrained_model_name_or_path), hub_options(kwargs))
+        processor.tokenizer.padding_side = processor.tokenizer.init_kwargs["padding_side"] = side
+        return processor
 
     @classmethod
     def from_stock(cls, stock: ProcessorMixin, checkpoint: str = "", options: Options | None = None) -> Self:
@@ -189,12 +192,6 @@ class StockProcessor(MultimodalProcessor):
     def option_names(self) -> tuple[str, ...]:
         names = (name for modality in self.markers for name in self.part_options(modality))
         return tuple(name for name in dict.fromkeys(names) if name != "audio_track")  # That belongs to one video.
-
-    def text_defaults(self) -> Options:
-        """`generate` needs left padding, whatever the tokenizer's files say."""
-        return (
-            {} if "padding_side" in self.task.processor_kwargs else {"padding_side": "left"}
-        ) | super().text_defaults()
 
     def _settings(self, modality: str, options: Options) -> Options:
         chosen = {

@@ -31,9 +31,10 @@ class StockTemplate(Template):
             raise InputError(f"the chat template refuses these messages: {error}") from error
 
     def _as_written(self, message: Message) -> Message:
-        """Some templates write a system prompt differently if it is a string, so that stays one."""
+        """Some templates write a system prompt differently as a string, so it keeps its form if they can read that."""
         message = dict(message)
-        content, is_typed = message["content"], message.pop(HAS_TYPED_PARTS, False)
+        content = message["content"]
+        is_typed = message.pop(HAS_TYPED_PARTS, False) and self.findings.takes_system_as_parts
         is_one_text = isinstance(content, list) and [part["type"] for part in content] == ["text"]
         if message["role"] == "system" and is_one_text and not is_typed and self.findings.takes_system_as_text:
             message["content"] = content[0]["text"]

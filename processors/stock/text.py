@@ -36,16 +36,20 @@ class StockTextEncoder(TextEncoder):
         named = {str(token) for name, token in attributes.items() if name.endswith("_token") and token}
         stops = [added[index].content for index in stop_ids if index in added]
         structure = {*check.markers.values(), *stops, *filter(_TAG.fullmatch, named)}
-        # A tag within the trained vocabulary, such as Gemma's `<table>`, is a word unless the template uses it.
+        # A tag within the trained vocabulary, such as Gemma's `<table>`, is a word unless it structures a chat.
         words = tokenizer.vocab_size
         tags = {token.content for index, token in added.items() if index >= words or token.content in template}
+        tags |= {
+            token.content for token in added.values() if "|" in token.content or self.reply_tag.search(token.content)
+        }
         control = structure.union(filter(_TAG.fullmatch, tags))
         super().__init__(tokenizer, control, structure, _TILE_TOKEN, template, check.reply_prefix)
 
-        after_last, after_earlier = (self.control.match(text) for text in check.after_reply)
-        self.end_of_turn = after_last[0] if after_last else None
-        self.stop_tokens = stops or list(filter(None, (self.end_of_turn, tokenizer.eos_token)))
-        preferred = (after_earlier and after_earlier[0], tokenizer.eos_token, *self.stop_tokens)
+        # A template that closes no turn may have a stop token at the start of the next, as GLM's has `<|user|>`.
+        matches = map(self.control.match, check.after_reply)
+        self.end_of_turn, after_earlier = (match[0] if match else None for match in matches)
+        self.stop_tokens = stops or list(filter(None, (after_earlier, tokenizer.eos_token)))
+        preferred = (after_earlier, tokenizer.eos_token, *self.stop_tokens)
         self._stop_token = next((token for token in preferred if token and token in self.stop_tokens), "")
         self._stop = any_of(self.stop_tokens)
         self._reply = re.compile(f"{REPLY_START}(.*?){REPLY_END}((?:{self.control.pattern})*)", re.DOTALL)

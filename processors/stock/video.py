@@ -10,6 +10,7 @@ from transformers.video_utils import VideoMetadata
 
 from ...utils.errors import InputError
 from ..core.messages import Media, Options
+from ..core.options import VIDEO_OPTIONS
 from ..core.processor import MAX_FRAMES
 from ..media.sampling import Timeline, check_sampling, every_frame, spread
 from ..media.video import Video, holds_frames, read_video
@@ -41,8 +42,8 @@ def read_clip(source: object, preprocessor: BaseVideoProcessor, options: Options
     def sample(timeline: Timeline) -> list[int]:
         rate = float(Fraction(timeline.rate).limit_denominator(1001))  # As the file states it, without rounding errors.
         metadata.update({"total_num_frames": len(timeline), "fps": rate, "duration": len(timeline) / rate})
-        if _samples(preprocessor) or "do_sample_frames" in options:
-            metadata.frames_indices = _sample(preprocessor, metadata)
+        if _samples(preprocessor, options) or "do_sample_frames" in options:
+            metadata.frames_indices = _sample(preprocessor, metadata, options)
         else:  # The stock processor would take every frame, which is far too many for all but the shortest clips.
             metadata.frames_indices = spread(len(timeline), min(len(timeline), MAX_FRAMES))
         return timeline.at_even_pace(sorted(set(metadata.frames_indices)))
@@ -75,18 +76,19 @@ def _from_frames(source: object, preprocessor: BaseVideoProcessor, options: Opti
     if "fps" in options and metadata.fps is None:
         raise InputError("its frames have no times, so `fps` cannot choose among them. Pass `num_frames` instead.")
     metadata.total_num_frames = len(frames)
-    metadata.frames_indices = _sample(preprocessor, metadata)
+    metadata.frames_indices = _sample(preprocessor, metadata, options)
     return Clip(frames[metadata.frames_indices], metadata)
 
 
-def _samples(preprocessor: BaseVideoProcessor) -> bool:
-    return bool(getattr(preprocessor, "do_sample_frames", False))
+def _samples(preprocessor: BaseVideoProcessor, options: Options) -> bool:
+    """As in `apply_chat_template`, a rate or a number of frames turns sampling on."""
+    return options.get("do_sample_frames", any(getattr(preprocessor, name, None) for name in VIDEO_OPTIONS))
 
 
-def _sample(preprocessor: BaseVideoProcessor, metadata: VideoMetadata) -> list[int]:
+def _sample(preprocessor: BaseVideoProcessor, metadata: VideoMetadata, options: Options) -> list[int]:
     """The stock processor's choice. It has none for a video that is too short or has no times, which is taken whole."""
     whole = list(range(metadata.total_num_frames))
-    if not _samples(preprocessor):
+    if not _samples(preprocessor, options):
         return whole
     settings = {name: getattr(preprocessor, name, None) for name in preprocessor.valid_kwargs.__annotations__}
     try:

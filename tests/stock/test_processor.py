@@ -4,6 +4,8 @@ import json
 import pickle
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import av
 import numpy as np
@@ -40,13 +42,13 @@ def named(*names):
 
 @pytest.fixture
 def ours(stock):
-    return as_multimodal(stock.processor)
+    return StockProcessor.from_pretrained(stock.folder)
 
 
 @pytest.fixture
 def pair(stock_checkpoints):
     """A function from a name to its checkpoint and polyvlm's processor for that."""
-    return lambda name: (stock_checkpoints(name), as_multimodal(stock_checkpoints(name).processor))
+    return lambda name: (stock_checkpoints(name), StockProcessor.from_pretrained(stock_checkpoints(name).folder))
 
 
 def assert_same(actual, expected):
@@ -142,6 +144,22 @@ def test_a_system_prompt_may_be_a_string(pair, name):
     )
 
 
+def test_a_template_that_reads_only_a_string_gets_the_system_prompt_as_one(pair):
+    stock, ours = pair("gemma4-channel")
+    ours.chat_template = trl_template("gemma4_v6")
+    chat = [{"role": "system", "content": "Be brief."}, *QUESTION]
+    assert_same(encode(ours, CHATS[-1]), stock.inputs(chat, chat_template=ours.chat_template))
+
+
+@pytest.mark.slow
+def test_threads_that_share_a_processor_do_not_disturb_each_other(pair):
+    _, ours = pair("mistral3")
+    batches = [CHATS, [[user("[INST] a " * 200)]]] * 20
+    with ThreadPoolExecutor(4) as pool:
+        for chats, actual in zip(batches, list(pool.map(partial(encode, ours), batches)), strict=True):
+            assert_same(actual, encode(ours, chats))
+
+
 def test_a_document_is_an_image_for_each_page(pair, tmp_path):
     stock, ours = pair("qwen3_vl")
     pages = [pil_image(40, 60, seed) for seed in (1, 2)]
@@ -169,11 +187,9 @@ def test_items_that_bear_on_each_other_are_one_item(stock_checkpoints):
     images = LlavaOnevisionImageProcessor(size={"height": 16, "width": 16}, image_grid_pinpoints=[[16, 32], [32, 16]])
     options = {"num_image_tokens": 16, "vision_feature_select_strategy": "full", "chat_template": base.chat_template}
     stock = LlavaOnevisionProcessor(images, base.tokenizer, LlavaOnevisionVideoProcessor(), **options)
-    ours = StockProcessor(stock)
+    ours, padding = as_multimodal(stock), {"padding": True, "padding_side": "left"}
     assert len(asked(ours, CHATS[2]).items) == 1
-    assert_same(
-        encode(ours, CHATS[:3]), encode(stock, CHATS[:3], processor_kwargs={"padding": True, "padding_side": "left"})
-    )
+    assert_same(encode(ours, CHATS[:3], **padding), encode(stock, CHATS[:3], processor_kwargs=padding))
 
 
 # Video and audio.
@@ -235,7 +251,7 @@ def test_a_processor_that_does_not_sample_gets_a_bounded_number_of_frames(pair, 
 def test_audio_gets_the_stock_inputs_unless_it_would_be_cut(pair):
     stock, ours = pair("gemma4-channel")
     chats = [[user(tone(0.5), "Hear.")], QUESTION, [user(tone(6), image(30, 30), tone(1))]]
-    assert_same(encode(ours, chats), stock.inputs(chats, {"text_kwargs": {}}))
+    assert_same(encode(ours, chats), stock.inputs(chats))
     with pytest.raises(InputError, match="the audio lasts 31 s, and this model would hear only its start"):
         encode(ours, [user(tone(31))])
 
@@ -288,6 +304,11 @@ def test_typed_control_tokens_stay_text(stock, ours):
     assert [index for index in ids if index in tokens] == [index for index in plain if index in tokens]
     assert typed in ours.decode(ids)
     assert stock.model(**encode(ours, [user(image(30, 30), typed)])).logits.shape[1] == len(ids)
+
+
+def test_a_token_that_is_spread_over_several_texts_stays_text(pair):
+    _, ours = pair("gemma4-channel")
+    assert asked(ours, [user("a <tu ", "rn", "|> b")]).ids == asked(ours, [user("a <turn|> b")]).ids
 
 
 def test_turn_markers_and_placeholders_in_a_reply_stay_text(stock, ours):
