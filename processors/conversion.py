@@ -18,7 +18,8 @@ def as_multimodal(processor: ProcessorMixin) -> MultimodalProcessor:
     if isinstance(processor, MultimodalProcessor):
         return processor
     checkpoint = getattr(getattr(processor, "tokenizer", None), "name_or_path", "")
-    for family in FamilyProcessor.__subclasses__():
+    families = FamilyProcessor.__subclasses__()
+    for family in [*families, *(version for family in families for version in family.__subclasses__())]:
         if type(processor) is family.stock_class:
             names = list(inspect.signature(family.__init__).parameters)[1:]
             converted = family(**{name: getattr(processor, name) for name in names})

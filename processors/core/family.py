@@ -15,17 +15,8 @@ from ..media.image import load_image
 from ..media.sampling import Timeline
 from ..media.video import Video, read_video
 from .marks import protect
-from .messages import (
-    Media,
-    Options,
-    check_text,
-)
-from .options import (
-    PIXEL_OPTIONS,
-    merge_options,
-    options_for,
-    split_options,
-)
+from .messages import Media, Options, check_text
+from .options import PIXEL_OPTIONS, merge_options, options_for, split_options
 from .pairing import distribute, locate
 from .processor import MAX_FRAMES, MultimodalProcessor, located_in_batch
 from .sequences import Item, Span, TokenSequence, pad_sequences
@@ -193,16 +184,10 @@ class FamilyProcessor(MultimodalProcessor):
         return self.media_options[modality]
 
     def tokenize_prompt(
-        self,
-        prompt: str,
-        media: list[Media],
-        options: Options,
-        text: TextEncoder,
-        add_special_tokens: bool,
-        close_replies: bool,
+        self, prompt: str, media: list[Media], options: Options, text: TextEncoder, add_bos: bool, close_replies: bool
     ) -> TokenSequence:
         parts = self.expand(self.locate_media(prompt, media), options)
-        return text.encode(parts, self.span_ids, add_special_tokens, close_replies)
+        return text.encode(parts, self.span_ids, add_bos, close_replies)
 
     def pad(
         self, sequences: Sequence[TokenSequence], length: int, side: str, return_tensors: str | None, with_replies: bool

@@ -11,25 +11,8 @@ from transformers import BatchFeature, ProcessorMixin
 from ...utils.errors import InputError, located
 from .budget import Budget
 from .documents import expand_documents
-from .messages import (
-    Media,
-    Message,
-    Options,
-    is_batch,
-    media_of,
-    parse_messages,
-    refuse_lost_media,
-    texts_of,
-)
-from .options import (
-    MEDIA_GROUPS,
-    TEXT_OPTIONS,
-    TextOptions,
-    check_names,
-    merge_options,
-    options_for,
-    split_options,
-)
+from .messages import Media, Message, Options, is_batch, media_of, parse_messages, refuse_lost_media, texts_of
+from .options import MEDIA_GROUPS, TEXT_OPTIONS, TextOptions, check_names, merge_options, options_for, split_options
 from .sequences import TokenSequence
 from .task import Task
 from .template import Content, Template, as_typed_parts, choose_template
@@ -71,13 +54,7 @@ class MultimodalProcessor(ProcessorMixin):
         raise NotImplementedError
 
     def tokenize_prompt(
-        self,
-        prompt: str,
-        media: list[Media],
-        options: Options,
-        text: TextEncoder,
-        add_special_tokens: bool,
-        close_replies: bool,
+        self, prompt: str, media: list[Media], options: Options, text: TextEncoder, add_bos: bool, close_replies: bool
     ) -> TokenSequence:
         """The sequence for a marked prompt and its loaded media. `close_replies` adds end tokens that it lacks."""
         raise NotImplementedError

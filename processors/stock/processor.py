@@ -101,7 +101,13 @@ class StockProcessor(MultimodalProcessor):
         without = [modality for modality in TOKEN_TYPES if config.get(f"{modality}_config", True) is None]
 
         task = Task.from_pretrained(checkpoint, options)
-        original = configure(stock, task.checkpoint_options) if task.checkpoint_options else stock
+        replaced = {name: value for name, value in task.checkpoint_options.items() if name in PREPROCESSORS}
+        # One of polyvlm's families lists single options there. It has written them into the files, where they stay.
+        written = task.checkpoint_options.keys() - replaced.keys()
+        task = replace(
+            task, processor_kwargs={name: value for name, value in task.processor_kwargs.items() if name not in written}
+        )
+        original = configure(stock, replaced)
         return cls(original, [ids] if isinstance(ids, int) else ids, without).with_task(task)
 
     def save_pretrained(self, save_directory: str | PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> Any:
@@ -277,19 +283,13 @@ class StockProcessor(MultimodalProcessor):
         ]
 
     def tokenize_prompt(
-        self,
-        prompt: str,
-        media: list[Media],
-        options: Options,
-        text: TextEncoder,
-        add_special_tokens: bool,
-        close_replies: bool,
+        self, prompt: str, media: list[Media], options: Options, text: TextEncoder, add_bos: bool, close_replies: bool
     ) -> TokenSequence:
         assert isinstance(text, StockTextEncoder)
         prompt, media = text.end_replies(prompt, close_replies), self._in_prompt_order(prompt, media)
         sources = [self._source(item, options) for item in media]
         items = self._items_alone(media, sources) if len(media) > 1 else []
-        output = call(self.stock, [prompt], [sources], add_special_tokens)
+        output = call(self.stock, [prompt], [sources], add_bos)
         if media:
             together = item_of(self._check, sources, output)
             if are_independent(items, together):

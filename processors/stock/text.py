@@ -38,11 +38,9 @@ class StockTextEncoder(TextEncoder):
         structure = {*check.markers.values(), *stops, *filter(_TAG.fullmatch, named)}
         # A tag within the trained vocabulary, such as Gemma's `<table>`, is a word unless it structures a chat.
         words = tokenizer.vocab_size
-        tags = {token.content for index, token in added.items() if index >= words or token.content in template}
-        tags |= {
-            token.content for token in added.values() if "|" in token.content or self.reply_tag.search(token.content)
-        }
-        control = structure.union(filter(_TAG.fullmatch, tags))
+        tags = {token.content: index for index, token in added.items() if _TAG.fullmatch(token.content)}
+        control = structure | {tag for tag, index in tags.items() if index >= words or tag in template}
+        control |= {tag for tag in tags if "|" in tag or self.reply_tag.search(tag)}
         super().__init__(tokenizer, control, structure, _TILE_TOKEN, template, check.reply_prefix)
 
         # A template that closes no turn may have a stop token at the start of the next, as GLM's has `<|user|>`.

@@ -501,6 +501,13 @@ def test_sequences_with_different_options_share_a_batch_where_the_model_allows(p
         ours.collate([asked(ours, QUESTION), asked(ours, QUESTION, max_soft_tokens=140)], "left")
 
 
+def test_the_options_of_a_run_on_our_smolvlm_classes_hold_on_the_general_path(checkpoints, tmp_path):
+    options = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
+    tuned = checkpoints("smolvlm").processor.with_task(Task(system="Be brief.", processor_kwargs=options))
+    tuned.save_pretrained(tmp_path)
+    assert asked(StockProcessor.from_pretrained(tmp_path), QUESTION).ids == asked(tuned, QUESTION).ids
+
+
 def test_what_is_no_chat_processor_is_refused(stock_checkpoints):
     processor = AutoProcessor.from_pretrained(stock_checkpoints("qwen3_vl").folder)
     with pytest.raises(InputError, match="is no processor for text and media"):
