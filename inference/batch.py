@@ -3,16 +3,14 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from copy import copy
-from dataclasses import replace
 from threading import Lock, get_ident
 from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
-from transformers import BatchFeature
 
-from ..modeling.core.causal_lm import MultimodalForCausalLM
-from ..processors.core.sequences import pad_sequences
+from ..modeling.backends.base import Backend, left_padded
+from ..processors.core.processor import MultimodalProcessor
 from .request import Request
 
 
@@ -23,16 +21,16 @@ class _Cancelled(Exception):
 class Batch:
     """It is also the streamer of that call. A request with part of its reply, from a batch that failed, continues."""
 
-    def __init__(self, requests: Sequence[Request]) -> None:
+    def __init__(self, requests: Sequence[Request], processor: MultimodalProcessor) -> None:
         self.requests = requests
-        self.inputs = _padded(requests)
+        self.inputs = left_padded(processor, [request.prompt.extended(request.ids) for request in requests])
         self.width = self.inputs["input_ids"].shape[1]
         self._earlier = [len(request.ids) for request in requests]
         self._is_past_prompt = False
         self._thread: int | None = None  # The one that runs the model, while it does.
         self._hooks, self._lock = ExitStack(), Lock()
 
-    def generate(self, model: MultimodalForCausalLM, kwargs: Mapping[str, Any], uses_samplers: bool) -> None:
+    def generate(self, backend: Backend, kwargs: Mapping[str, Any], uses_samplers: bool) -> None:
         """Finish all requests. Without `uses_samplers`, `generate` chooses the tokens with the first one's options."""
         first, kwargs = self.requests[0], dict(kwargs)
         kwargs["max_new_tokens"] = max(request.max_new_tokens - len(request.ids) for request in self.requests)
@@ -55,7 +53,8 @@ class Batch:
             request.on_cancel = self._interrupt
         try:
             with suppress(_Cancelled):
-                output = model.generate(**self.inputs.to(model.device), **kwargs)
+                output = backend.generate(self.inputs, **kwargs)
+                first.cache = getattr(output, "cache", None) if len(self.requests) == 1 else None
                 self._finish(getattr(output, "sequences", output)[:, self.width :].tolist())
         finally:
             with self._lock:
@@ -98,16 +97,3 @@ class Batch:
         with self._lock:
             if self._thread and all(request.done for request in self.requests):
                 self._hooks.enter_context(register_module_forward_pre_hook(stop))
-
-
-def _padded(requests: Sequence[Request]) -> BatchFeature:
-    prompts = [
-        replace(prompt, ids=prompt.ids + reply, token_types=prompt.token_types + [0] * len(reply))
-        for prompt, reply in ((request.prompt, request.ids) for request in requests)
-    ]
-    width = max(len(prompt.ids) for prompt in prompts)
-    inputs = pad_sequences(prompts, 0, width, "left")
-    for padded, prompt in zip(inputs["input_ids"], prompts, strict=True):
-        # A repetition penalty also counts padding, so each prompt is padded with a token that it has anyway.
-        padded[: width - len(prompt.ids)] = prompt.ids[prompt.token_types.index(0)]
-    return inputs

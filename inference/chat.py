@@ -3,22 +3,20 @@
 import warnings
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel, ProcessorMixin
 
-from ..modeling.core.adapters import reads_whole_prompt, unwrap
-from ..modeling.core.backbone import MAIN_INPUTS
-from ..modeling.core.causal_lm import MultimodalForCausalLM
-from ..modeling.core.spans import Features, encoder_outputs_of, features_of
+from ..modeling.backends.base import evaluating, modalities_of
+from ..modeling.backends.features import ItemFeatures
+from ..modeling.core.adapters import reads_whole_prompt
 from ..processors.core.messages import Message, parse_messages
-from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.replies import common_length
-from ..processors.core.sequences import TokenSequence, join_items
+from ..processors.core.sequences import TokenSequence
 from .constraints import Schema, grammar_of
-from .model_state import evaluating, model_state
-from .prompts import encode_prompt, for_model, override_task
+from .model_state import model_state
+from .prompts import encode_prompt, for_model, matching_processor, override_task
 from .request import FinishReason, Request
 from .runner import Runner
 
@@ -27,10 +25,10 @@ Content = str | Sequence[str | Mapping[str, object]]
 
 @dataclass
 class _Memory:
-    """What the last turn computed: its prompt, each item's features, and a cache that holds `cached_ids`."""
+    """What the last turn computed: its prompt, the features by item, and a cache that holds `cached_ids`."""
 
     prompt: TokenSequence = field(default_factory=TokenSequence)
-    features: list[Features] = field(default_factory=list)
+    features: dict[int, ItemFeatures] = field(default_factory=dict)
     cache: DynamicCache | None = None
     cached_ids: list[int] = field(default_factory=list)
     model_state: list[object] = field(default_factory=list)
@@ -40,7 +38,7 @@ class Chat:
     """A conversation that reuses its cache and its media's features. A turn that fails leaves it as it was.
 
     Args:
-        model: A model of any family, with or without adapters.
+        model: A model from `polyvlm.load` or `AutoModelForImageTextToText`, with or without adapters.
         processor: Its processor. Its task gives the defaults of the other arguments, and those of `send`.
         system: The text of a system message. An empty one drops the task's.
         **kwargs: Keywords of `apply_chat_template` for every turn, such as `enable_thinking` or `fps`.
@@ -52,14 +50,14 @@ class Chat:
 
     def __init__(
         self,
-        model: MultimodalForCausalLM,
-        processor: MultimodalProcessor,
+        model: PreTrainedModel,
+        processor: ProcessorMixin,
         *,
         system: str | None = None,
         **kwargs: object,
     ) -> None:
         self._model, self._kwargs = model, kwargs
-        self._processor = for_model(override_task(processor, system=system), model)
+        self._processor = for_model(override_task(matching_processor(processor, model), system=system), model)
         self.reset()
 
     @property
@@ -130,11 +128,10 @@ class Chat:
         prompt = encode_prompt(self._processor, messages, grammar, self._kwargs)
         inputs: dict[str, object]
         if any(map(runner.setting, ("adapter_names", "assistant_model"))) or reads_whole_prompt(self._model):
-            memory, inputs = self._memory, {}  # These need the media itself, or an empty cache.
+            memory, sequence, inputs = self._memory, prompt, {}  # These need the media itself, or an empty cache.
         else:
-            memory = self._take_memory(prompt, runner)
-            inputs = {"mm_encoder_outputs": encoder_outputs_of(memory.features), "cache": memory.cache}
-        request = runner.request(_without_content(prompt) if inputs else prompt, grammar)
+            memory, sequence, inputs = self._resume(prompt, runner)
+        request = runner.request(sequence, grammar)
 
         yield request, inputs
         if request.error:
@@ -143,55 +140,48 @@ class Chat:
             return
         if grammar and request.finish_reason == "length":
             warnings.warn("The reply is cut off, so it may break its schema. Raise `max_new_tokens`.", stacklevel=4)
-        if inputs and memory.cache is not None:
-            memory.cached_ids = [*prompt.ids, *request.ids][: memory.cache.get_seq_length()]
+        if inputs.get("return_dict_in_generate") and isinstance(request.cache, DynamicCache):
+            memory.cache = request.cache
+            memory.cached_ids = [*prompt.ids, *request.ids][: int(request.cache.get_seq_length())]
         reply = {"role": "assistant", "content": request.text}
         self._messages, self._parsed = [*self._messages, message, reply], [*messages, reply]
         self._memory, self._finish_reason = memory, request.finish_reason
 
     @torch.no_grad()
-    def _take_memory(self, prompt: TokenSequence, runner: Runner) -> _Memory:
-        """The features and the cache for `prompt`. Generation writes to that cache, so `Chat` forgets it for now."""
+    def _resume(self, prompt: TokenSequence, runner: Runner) -> tuple[_Memory, TokenSequence, dict[str, object]]:
+        """This turn's memory, and what `generate` gets. It writes to the cache, so `Chat` forgets that for now."""
         before, self._memory = self._memory, _Memory()
+        backend, keeps_cache = runner.backend, _keeps_cache(runner)
+        # A single question gains nothing from features, so it does not wait for the check of a stock model.
+        replaced = backend.feature_inputs(self._processor, modalities_of([prompt]), may_check=bool(before.prompt.ids))
         with evaluating(self._model):
             if before.model_state != (state := model_state(self._model)):
                 before = _Memory()
             kept_items, kept_tokens = _unchanged(before, prompt)
-            features = before.features[:kept_items] + self._encode(prompt, kept_items)
-        return _Memory(prompt, features, self._cache(before, kept_tokens, runner), model_state=state)
-
-    def _encode(self, prompt: TokenSequence, start: int) -> list[Features]:
-        """The features of the prompt's items from `start` on."""
-        items = prompt.items[start:]
-        model = unwrap(self._model)
-        media = {name: tensor.to(model.device) for name, tensor in join_items(items).items()}
-        features = features_of(model.base_model.encode_media(media))
-        return [{modality: [features[modality].pop(0)] for modality in item.modalities} for item in items]
-
-    def _cache(self, before: _Memory, kept: int, runner: Runner) -> DynamicCache | None:
-        """A cache of the first `kept` tokens or of none, or None where `generate` must make its own."""
-        if (
-            runner.setting("num_beams", 1) != 1
-            or not runner.setting("use_cache", True)
-            or any(map(runner.setting, ("cache_implementation", "prompt_lookup_num_tokens")))
-            or unwrap(self._model).compile_options
-        ):
-            return None
-        surplus = len(before.cached_ids) - kept
-        # A sliding window has dropped the entries that going back would need.
-        if before.cache is None or kept == 0 or (surplus and any(before.cache.is_sliding)):
-            return DynamicCache(config=self._model.config)
-        if surplus:
-            before.cache.crop(-surplus)
-        return before.cache
+            features = {index: item for index, item in before.features.items() if index < kept_items}
+            cache = _cropped(before, kept_tokens, prompt, runner) if keeps_cache else None
+            sequence, inputs = backend.resume(self._processor, prompt, replaced, features, cache)
+        if keeps_cache:
+            inputs["return_dict_in_generate"] = True
+        return _Memory(prompt, features, model_state=state), sequence, inputs
 
 
-def _without_content(prompt: TokenSequence) -> TokenSequence:
-    """`prompt` with just the inputs that describe its media, for a call that gets the features."""
-    layouts = (
-        {name: item.tensors[name] for name in item.tensors.keys() - MAIN_INPUTS.values()} for item in prompt.items
-    )
-    return replace(prompt, items=[replace(item, tensors=next(layouts)) for item in prompt.items])
+def _keeps_cache(runner: Runner) -> bool:
+    """Whether `generate` fills a plain cache with just the prompt and the reply."""
+    others = any(map(runner.setting, ("cache_implementation", "prompt_lookup_num_tokens")))
+    return runner.setting("num_beams", 1) == 1 and runner.setting("use_cache", True) and not others
+
+
+def _cropped(before: _Memory, kept: int, prompt: TokenSequence, runner: Runner) -> DynamicCache | None:
+    """The last turn's cache with only its first `kept` tokens, or None if `prompt` must start afresh."""
+    surplus = len(before.cached_ids) - kept
+    if before.cache is None or kept == 0 or (surplus and not runner.backend.can_crop(before.cache)):
+        return None
+    if not runner.backend.reuses_cache(runner.processor, modalities_of([prompt])):
+        return None
+    if surplus:
+        before.cache.crop(-surplus)
+    return before.cache
 
 
 def _unchanged(before: _Memory, prompt: TokenSequence) -> tuple[int, int]:

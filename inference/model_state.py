@@ -1,8 +1,5 @@
 """The state besides its input that decides what a model computes: its weights, its adapters and torch's modes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import nn
 
@@ -33,16 +30,3 @@ def autocast_dtypes() -> dict[str, torch.dtype]:
     accelerator = torch.accelerator.current_accelerator()
     devices = ["cpu", accelerator.type] if accelerator else ["cpu"]
     return {device: torch.get_autocast_dtype(device) for device in devices if torch.is_autocast_enabled(device)}
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Put `model` in evaluation mode for a while. In training mode it would use dropout and keep no cache."""
-    in_training = [module for module in model.modules() if module.training]
-    for module in in_training:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in in_training:
-            module.training = True

@@ -3,15 +3,16 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from transformers import PreTrainedModel, ProcessorMixin
+
 from ..data.dataset import DataSource, each_example
 from ..data.layouts import Example, options_of, question_of
-from ..modeling.core.causal_lm import MultimodalForCausalLM
 from ..processors.core.processor import MultimodalProcessor
 from ..utils.checkpoint_files import without_nones
 from ..utils.defaults import BATCH_SIZE
 from ..utils.errors import InputError
 from .constraints import Schema, grammar_of
-from .prompts import encode_prompt, for_model, override_task
+from .prompts import encode_prompt, for_model, matching_processor, override_task
 from .request import FinishReason, Request
 from .runner import Runner
 from .runner import is_out_of_memory as is_out_of_memory
@@ -33,8 +34,8 @@ class Prediction:
 
 
 def predict(
-    model: MultimodalForCausalLM,
-    processor: MultimodalProcessor,
+    model: PreTrainedModel,
+    processor: ProcessorMixin,
     examples: DataSource | Iterable[object],
     *,
     batch_size: int = BATCH_SIZE,
@@ -46,7 +47,7 @@ def predict(
     """Answer many examples, in batches of similar length. A bad example gets an `error`, and the others go on.
 
     Args:
-        model: A model of any family, with or without adapters.
+        model: A model from `polyvlm.load` or `AutoModelForImageTextToText`, with or without adapters.
         processor: Its processor. Its task gives the prompt, the system prompt and the defaults of the keywords.
         examples: What `read_dataset` takes or returns, or any iterable of examples or of lists of messages. A last
             assistant message is the reference, and the model does not see it.
@@ -64,6 +65,7 @@ def predict(
         >>> for prediction in polyvlm.predict(model, processor, "photos.csv", choices=["cat", "dog"]):
         ...     print(prediction.error or prediction.text)
     """
+    processor = matching_processor(processor, model)
     processor = override_task(processor, schema=schema, choices=choices, processor_kwargs=processor_kwargs)
     return Predictor(model, processor, batch_size, generate_kwargs).predict(each_example(examples, processor.task))
 
@@ -73,7 +75,7 @@ class Predictor:
 
     def __init__(
         self,
-        model: MultimodalForCausalLM,
+        model: PreTrainedModel,
         processor: MultimodalProcessor,
         batch_size: int,
         generate_kwargs: Mapping[str, object],

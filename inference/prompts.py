@@ -3,12 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..loading.tasks import WITHOUT_AUDIO
-from ..modeling.core.causal_lm import MultimodalForCausalLM
+import transformers
+from transformers import PreTrainedModel, ProcessorMixin
+
+from ..loading.tasks import WITHOUT_AUDIO, with_task_of
+from ..modeling.backends.choice import backend_of
 from ..processors.conversion import as_multimodal
 from ..processors.core.options import flatten_options
 from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.sequences import TokenSequence
+from ..processors.stock.processor import StockProcessor
 from ..utils.errors import InputError
 from .constraints import Schema, grammar_of, schema_dict
 
@@ -23,7 +27,6 @@ def override_task(
     processor_kwargs: Mapping[str, object] | None = None,
 ) -> MultimodalProcessor:
     """`processor` with the arguments that are not None in its task. They are checked here, before any example."""
-    processor = as_multimodal(processor)
     task = processor.task.override(
         prompt=prompt, system=system, schema=schema_dict(schema), choices=choices, processor_kwargs=processor_kwargs
     )
@@ -32,9 +35,28 @@ def override_task(
     return processor if task == processor.task else processor.with_task(task)
 
 
-def for_model(processor: MultimodalProcessor, model: MultimodalForCausalLM) -> MultimodalProcessor:
-    """A model that was loaded without its audio encoder gets no video's audio."""
-    if "audio" in processor.markers and "audio" not in model.config.loaded_modalities:
+def matching_processor(processor: ProcessorMixin, model: PreTrainedModel) -> MultimodalProcessor:
+    """`processor` as one of polyvlm's whose batches `model` takes. Some checkpoints load in both libraries' classes."""
+    if not backend_of(model).is_stock:
+        if isinstance(converted := as_multimodal(processor), StockProcessor):
+            name = type(converted.stock).__name__
+            raise InputError(f"transformers' {name} is not this model's processor. Get one from `polyvlm.load`.")
+        return converted
+    if isinstance(processor, StockProcessor):
+        return processor
+    checkpoint = getattr(getattr(processor, "tokenizer", None), "name_or_path", "")
+    if not isinstance(processor, MultimodalProcessor):
+        return StockProcessor.from_stock(processor, checkpoint)
+    if not (checkpoint and (stock_class := getattr(transformers, type(processor).__name__, None))):
+        raise InputError(f"polyvlm's {type(processor).__name__} is not this model's processor. Use `polyvlm.load`.")
+    stock = stock_class.from_pretrained(checkpoint, trust_remote_code=False)
+    return with_task_of(StockProcessor.from_stock(stock, checkpoint), processor)
+
+
+def for_model(processor: ProcessorMixin, model: PreTrainedModel) -> MultimodalProcessor:
+    """The `matching_processor`. A model that was loaded without its audio encoder gets no video's audio."""
+    processor = matching_processor(processor, model)
+    if "audio" in processor.markers and "audio" not in backend_of(model).modalities:
         return processor.with_task(processor.task.override(processor_kwargs=WITHOUT_AUDIO))
     return processor
 

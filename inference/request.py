@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from transformers import Cache
+
 from ..processors.core.sequences import TokenSequence
 from ..processors.core.text import TextEncoder
 from .sampling import Sampler
@@ -28,6 +30,7 @@ class Request:
     done: bool = False
     finish_reason: FinishReason | None = None
     error: Exception | None = None
+    cache: Cache | None = None  # The one that `generate` returned, if the request ran alone.
     on_cancel: Callable[[], None] | None = None
 
     def extend(self, tokens: Iterable[int]) -> None:

@@ -9,16 +9,19 @@ from typing import Any
 
 import torch
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
+from transformers import PreTrainedModel
 
-from ..modeling.core.causal_lm import MultimodalForCausalLM
+from ..modeling.backends.base import evaluating, modalities_of
+from ..modeling.backends.choice import backend_of
 from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.sequences import TokenSequence
+from ..processors.stock.processor import StockProcessor
 from ..utils.checkpoint_files import without_nones
 from ..utils.defaults import DEFAULT_MAX_NEW_TOKENS
 from ..utils.errors import InputError, require_integer
 from .batch import Batch
 from .constraints import GrammarProcessor
-from .model_state import autocast_dtypes, evaluating
+from .model_state import autocast_dtypes
 from .request import Request
 from .sampling import SAMPLING_OPTIONS, Sampler, sampling_options
 
@@ -32,16 +35,21 @@ class Runner:
 
     def __init__(
         self,
-        model: MultimodalForCausalLM,
+        model: PreTrainedModel,
         processor: MultimodalProcessor,
         batch_size: int,
         generate_kwargs: Mapping[str, object],
     ) -> None:
         require_integer("batch_size", batch_size)
         self.model, self.processor, self._decoder = model, processor, processor.text_encoder()
-        self._kwargs = without_nones(generate_kwargs)
+        self.backend, self._kwargs = backend_of(model), without_nones(generate_kwargs)
         configs = filter(None, (model.generation_config, self._kwargs.get("generation_config")))
         self._defaults = {name: value for config in configs for name, value in without_nones(vars(config)).items()}
+        if self._defaults.get("cache_implementation") == "hybrid":  # Gemma 3's files say so, and `generate` ignores it.
+            del self._defaults["cache_implementation"]
+        if isinstance(processor, StockProcessor) and not self._kwargs.keys() & {"eos_token_id", "generation_config"}:
+            # A checkpoint's generation config may lack the token with which its template ends a turn.
+            self._kwargs["eos_token_id"] = list(dict.fromkeys([*self._stop_ids(), *processor.stop_ids]))
         if self.setting("num_return_sequences", 1) != 1:
             raise InputError("this gives one reply per turn. For several, call `model.generate`.")
         if self.setting("stop_strings"):
@@ -52,6 +60,9 @@ class Runner:
     def setting(self, name: str, default: object = None) -> Any:
         """The value that `generate` would use."""
         return self._kwargs.get(name, self._defaults.get(name, default))
+
+    def _stop_ids(self) -> list[int]:
+        return torch.as_tensor(self.setting("eos_token_id", [])).reshape(-1).tolist()
 
     def request(
         self,
@@ -66,7 +77,7 @@ class Runner:
         limit = merged["max_length"] - len(prompt.ids) if "max_length" in merged else DEFAULT_MAX_NEW_TOKENS
         limit = merged.get("max_new_tokens", self.setting("max_new_tokens", limit))
         require_integer("max_new_tokens", limit)
-        stop_ids = torch.as_tensor(self.setting("eos_token_id", [])).reshape(-1).tolist()
+        stop_ids = self._stop_ids()
         constraint = GrammarProcessor(grammar, self.processor, stop_ids) if grammar else None
         sampler = Sampler(sampling_options(self._defaults, merged), constraint)
         return Request(prompt, sampler, limit, stop_ids, self._decoder, stop_texts, on_text)
@@ -91,6 +102,9 @@ class Runner:
         """
         while not request.done:
             batch = self.batch_of(request, others)
+            modalities = modalities_of([member.prompt for member in batch])
+            if len(batch) > 1 and not self.backend.takes_batches(self.processor, modalities):
+                batch = [request]
             tokens = len(batch) * max(map(_length, batch))
             try:
                 self._generate(batch, inputs)
@@ -132,8 +146,9 @@ class Runner:
         kwargs = {name: value for name, value in self._kwargs.items() if name not in _REQUEST_OPTIONS}
         # Beams, drafts and watermarks need the probabilities, so there `generate` must sample itself.
         needs_scores = self.setting("num_beams", 1) > 1 or any(map(self.setting, (*DRAFTING, "watermarking_config")))
+        batch = Batch(requests, self.processor)
         with evaluating(self.model):
-            Batch(requests).generate(self.model, kwargs | dict(inputs), uses_samplers=not needs_scores)
+            batch.generate(self.backend, kwargs | dict(inputs), uses_samplers=not needs_scores)
 
 
 def _length(request: Request) -> int:

@@ -1,23 +1,25 @@
 """`polyvlm.load`: a model and its processor from a hub id, a folder, an adapter or a training run."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 
 from ..configs.base import MultimodalConfig
 from ..modeling.compiled.choice import compile_decoding
-from ..modeling.core.causal_lm import MultimodalForCausalLM
 from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.task import Task
+from ..processors.stock.processor import StockProcessor
 from ..utils.checkpoint_files import read_json
 from ..utils.defaults import NO_TASK, Precision, Quantization
 from ..utils.errors import InputError, located, require_flag
 from .devices import default_dtype
 from .registry import CONFIGS, FAMILIES
+from .stock_models import load_stock_model, parse_stock_config
 from .tasks import with_stored_task, with_task_of
 
 DeviceMap = str | int | torch.device | Mapping[str, str | int | torch.device] | None
@@ -32,8 +34,8 @@ def load(
     modalities: Sequence[str] | None = None,
     compile: bool = False,
     task: str | os.PathLike[str] | None = None,
-) -> tuple[MultimodalForCausalLM, MultimodalProcessor]:
-    """Load a model of any family with its processor.
+) -> tuple[PreTrainedModel, MultimodalProcessor]:
+    """Load a model with its processor: one of polyvlm's families, or any multimodal chat model that transformers has.
 
     Args:
         source: A hub id, a checkpoint's folder, an adapter, or the folder of a finished `polyvlm train`. An adapter
@@ -42,9 +44,10 @@ def load(
         dtype: "float32", "bfloat16", "float16" or their `torch.dtype`. "auto" is the checkpoint's, or float16 on
             a GPU that only emulates bfloat16.
         device_map: Where the weights go, as in `from_pretrained`. "auto" uses the GPUs if there are any.
-        modalities: The media to load encoders for, such as `["image"]`, or `[]` for text only. The default is all.
-        compile: Decode with code that is compiled for this machine, and kept for later runs. Without a C++ compiler
-            it says so, and the model decodes as usual.
+        modalities: The media to load encoders for, such as `["image"]`, or `[]` for text only. The default is all,
+            and transformers' own classes can leave none out.
+        compile: Decode with code that is compiled for this machine, and kept for later runs. Without a C++ compiler,
+            or for one of transformers' own classes, it says so, and the model decodes as usual.
         task: A run or an export whose task replaces the model's own, or "none" to drop that.
 
     Returns:
@@ -64,10 +67,10 @@ def load(
 def load_processor(name: str, task: str | os.PathLike[str] | None = None) -> MultimodalProcessor:
     """The processor that `load` returns. Commands load it first, since it shows quickly whether `name` is a model."""
     config = load_config(name)
-    [family] = [family for family in FAMILIES if family.model.config_class is type(config)]
+    families = [family for family in FAMILIES if family.model.config_class is type(config)]
     base = base_of(name)
     files = base if base and not read_json(name, "processor_config.json", {}) else name
-    processor = family.load_processor(files)
+    processor = families[0].load_processor(files) if families else StockProcessor.from_pretrained(files)
     if files != name and read_json(name, "tokenizer_config.json", {}):  # It may have tokens that the base's lacks.
         processor.tokenizer = type(processor.tokenizer).from_pretrained(name)
     if task is None:
@@ -81,9 +84,12 @@ def load_processor(name: str, task: str | os.PathLike[str] | None = None) -> Mul
 def load_base_processor(base: str, model: str, processor: MultimodalProcessor) -> MultimodalProcessor:
     """The processor that asks `base` as `processor` asks `model`. If `base` can take the same input, it is that one."""
     base_processor = load_processor(base)
-    has_same_geometry = type(base_processor) is type(processor) and (
-        processor.read_settings(load_config(base)) == processor.read_settings(load_config(model))
-    )
+    if isinstance(processor, StockProcessor):  # Its class says nothing of the model that it is for.
+        has_same_geometry = base_of(model) == base
+    else:
+        has_same_geometry = type(base_processor) is type(processor) and (
+            processor.read_settings(load_config(base)) == processor.read_settings(load_config(model))
+        )
     if has_same_geometry and base_processor.tokenizer.get_vocab() == processor.tokenizer.get_vocab():
         return processor
     return with_task_of(base_processor, processor)
@@ -96,10 +102,14 @@ def load_model(
     device_map: DeviceMap = "auto",
     modalities: Sequence[str] | None = None,
     compile: bool = False,
-) -> MultimodalForCausalLM:
+) -> PreTrainedModel:
     """The model that `load` returns."""
     require_flag("compile", compile)
-    if compile:
+    config = load_config(name)
+    is_stock = not isinstance(config, MultimodalConfig)
+    if compile and is_stock:
+        print(f"The model decodes without compiling: {config.model_type} runs in transformers' class.", file=sys.stderr)
+    elif compile:
         compile_decoding(plain := load_model(name, dtype, quantize, device_map, modalities))
         return plain
     if (base := base_of(name)) and read_json(name, "adapter_config.json", {}).get("num_virtual_tokens"):
@@ -110,11 +120,14 @@ def load_model(
     precision = parse_dtype(dtype)
     places = device_map.values() if isinstance(device_map, Mapping) else [device_map]
     if precision is None and any(str(place) not in ("None", "cpu", "disk") for place in places):
-        precision = default_dtype(load_config(name).dtype)
+        precision = default_dtype(config.dtype)
     options: dict[str, Any] = {} if modalities is None else {"modalities": modalities}
     if quantize is not None:
-        options["quantization_config"] = _quantization_config(quantize, precision or load_config(name).dtype)
-    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=precision or "auto", device_map=device_map, **options)
+        options["quantization_config"] = _quantization_config(quantize, precision or config.dtype)
+    options |= {"dtype": precision or "auto", "device_map": device_map}
+    if is_stock:
+        return load_stock_model(base or name, name if base else None, config, **options)
+    model: Any = AutoModelForCausalLM.from_pretrained(name, **options)
     return model
 
 
@@ -137,8 +150,8 @@ def base_of(name: str) -> str | None:
     return read_json(name, "adapter_config.json", {}).get("base_model_name_or_path")
 
 
-def load_config(name: str) -> MultimodalConfig:
-    """The config of the model `name`, or of the one that it is an adapter for. A model of no family is refused."""
+def load_config(name: str) -> PreTrainedConfig:
+    """The config of the model `name`, or of its base if it is an adapter. Only a family's is a `MultimodalConfig`."""
     if _is_missing_folder(name):
         raise InputError(f"there is no folder {name!r}. Pass a model's folder, an adapter's folder or a hub id.")
     base = base_of(name)
@@ -155,10 +168,10 @@ def load_config(name: str) -> MultimodalConfig:
     return parse_config(content, name)
 
 
-def parse_config(content: dict[str, Any], name: str) -> MultimodalConfig:
+def parse_config(content: dict[str, Any], name: str) -> PreTrainedConfig:
     """The config for the `content` of the config.json of the model `name`."""
     if (model_type := content.get("model_type")) not in CONFIGS:
-        raise InputError(f"{name!r} is a model of type {model_type}. Use one of: {', '.join(CONFIGS)}.")
+        return parse_stock_config(content, name)
     config = CONFIGS[model_type].from_dict(content)
     if not isinstance(config, MultimodalConfig):
         raise InputError(f"{name!r} is a text-only {model_type}. Use a checkpoint with a vision tower.")

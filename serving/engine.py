@@ -10,11 +10,13 @@ from math import inf
 from threading import Condition, Thread
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from ..inference.constraints import grammar_of
 from ..inference.prompts import encode_prompt, for_model
 from ..inference.runner import Runner
 from ..inference.sampling import SAMPLING_OPTIONS
-from ..modeling.core.causal_lm import MultimodalForCausalLM
+from ..modeling.backends.choice import backend_of
 from ..processors.core.messages import Message
 from ..processors.core.processor import MultimodalProcessor
 from ..utils.defaults import DEFAULT_MAX_NEW_TOKENS
@@ -31,15 +33,17 @@ class Engine:
     """`processors` has one under the model's name, and for an adapter another under `BASE`."""
 
     def __init__(
-        self, model: MultimodalForCausalLM, processors: dict[str, MultimodalProcessor], settings: ServerSettings
+        self, model: PreTrainedModel, processors: dict[str, MultimodalProcessor], settings: ServerSettings
     ) -> None:
         self.model, self.settings = model, settings
         self.processors = {name: for_model(processor, model) for name, processor in processors.items()}
-        self.task, self.modalities = self.processors[settings.name].task, tuple(model.config.loaded_modalities)
+        self.task, backend = self.processors[settings.name].task, backend_of(model)
+        # A stock model may take a video as images, which only its processor knows.
+        self.modalities = tuple(self.processors[settings.name].markers) if backend.is_stock else backend.modalities
         # The runners get copies, because a tokenizer is not safe to share between threads.
         self._runners = {
             name: Runner(model, deepcopy(processor), settings.batch_size, {"num_beams": 1, "num_return_sequences": 1})
-            for name, processor in processors.items()
+            for name, processor in self.processors.items()
         }
         default = self._runners[settings.name].setting("max_new_tokens", DEFAULT_MAX_NEW_TOKENS)
         self.default_max_tokens: int = min(default, settings.max_tokens)

@@ -121,5 +121,5 @@ def test_errors(onevision):
         list(chat.stream("Hello", num_beams=2))
     with pytest.raises(InputError, match="one reply per turn"):
         chat.send("Hello", do_sample=True, num_return_sequences=2)
-    with pytest.raises(InputError, match="not one of polyvlm's processors"):
+    with pytest.raises(InputError, match="no processor for text and media"):
         Chat(onevision.model, onevision.processor.tokenizer)
