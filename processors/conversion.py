@@ -19,7 +19,7 @@ def as_multimodal(processor: ProcessorMixin) -> MultimodalProcessor:
         return processor
     checkpoint = getattr(getattr(processor, "tokenizer", None), "name_or_path", "")
     families = FamilyProcessor.__subclasses__()
-    for family in [*families, *(version for family in families for version in family.__subclasses__())]:
+    for family in [*families, *(version for first in families for version in first.__subclasses__())]:
         if type(processor) is family.stock_class:
             names = list(inspect.signature(family.__init__).parameters)[1:]
             converted = family(**{name: getattr(processor, name) for name in names})

@@ -19,7 +19,7 @@ from ...configs.base import TOKEN_TYPES
 from ...utils.checkpoint_files import hub_options, read_optional_json
 from ...utils.errors import InputError, located
 from ..core.budget import Budget
-from ..core.messages import Media, Message, Options, media_of
+from ..core.messages import Media, Message, Options, media_of, parse_messages
 from ..core.options import AUDIO_FLAGS, MEDIA_GROUPS, VIDEO_OPTIONS, TextOptions, check_names, options_for
 from ..core.pairing import locate
 from ..core.processor import MultimodalProcessor
@@ -234,6 +234,10 @@ class StockProcessor(MultimodalProcessor):
             self._encoders.clear()
             encoder = self._encoders[key] = StockTextEncoder(self._check, key[0], self._eos_token_ids)
         return encoder
+
+    def encode_conversation(self, conversation: object, *args: Any, **kwargs: Any) -> TokenSequence:
+        """Parsing first makes a system prompt a string, so that training, scoring and the saved task all agree."""
+        return super().encode_conversation(parse_messages(conversation), *args, **kwargs)
 
     def parse(self, conversation: object) -> list[Message]:
         messages = super().parse(conversation)

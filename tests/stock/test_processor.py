@@ -90,8 +90,8 @@ def test_a_chat_gets_the_stock_inputs_alone_and_in_a_batch(stock, ours):
     for chat in CHATS:
         assert_same(encode(ours, chat), stock.inputs(chat))
     assert_same(encode(ours, CHATS), stock.inputs(CHATS))
-    right = ours.collate([asked(ours, chat) for chat in CHATS], "right")
-    assert_same(right, stock.inputs(CHATS, {"padding_side": "right"}))
+    right = ours.collate([asked(ours, chat) for chat in CHATS[:4]], "right")
+    assert_same(right, stock.inputs(CHATS[:4], {"padding_side": "right"}))
     assert ours.apply_chat_template(CHATS) == stock.processor.apply_chat_template(CHATS)
 
 
@@ -127,10 +127,10 @@ def test_a_truncated_example_keeps_the_logits_of_its_start(stock, ours):
 
 
 def test_pixels_that_were_removed_are_left_out_and_their_layout_stays(stock, ours):
-    sequences = [asked(ours, chat) for chat in CHATS]
+    sequences = [asked(ours, chat) for chat in CHATS[:4]]
     for item in (item for sequence in sequences for item in sequence.items):
         del item.tensors["pixel_values"]
-    assert_same(ours.collate(sequences, "left"), without(stock.inputs(CHATS), "pixel_values"))
+    assert_same(ours.collate(sequences, "left"), without(stock.inputs(CHATS[:4]), "pixel_values"))
 
 
 @pytest.mark.parametrize("name", named("gemma4-channel", "gemma3", "llava_next"))
@@ -142,6 +142,14 @@ def test_a_system_prompt_may_be_a_string(pair, name):
     assert_same(
         encode(ours.with_task(Task(system="Be brief.", prompt="What is this?")), [user(image(90, 60, 1))]), expected
     )
+
+
+def test_training_and_inference_write_a_system_prompt_as_the_task_does(pair):
+    """Gemma 4's template writes a space after typed parts, and none after a string."""
+    _, ours = pair("gemma4-channel")
+    expected = asked(ours.with_task(Task(system="Be brief.")), QUESTION).ids
+    assert asked(ours, CHATS[-1]).ids == expected
+    assert labelled(ours, [*CHATS[-1], reply("Yes.")])[0][: len(expected)] == expected
 
 
 def test_a_template_that_reads_only_a_string_gets_the_system_prompt_as_one(pair):
