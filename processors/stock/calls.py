@@ -72,6 +72,9 @@ def call(
     settings = _shared_settings([source for row in sources for source in row])
     with refusals_of(stock), TOKENIZER_LOCK:
         output: Mapping[str, Any] = configure(stock, settings)(**arguments)
+        if hasattr(stock.tokenizer, "backend_tokenizer"):
+            # It keeps the padding, which saving would make a default of the whole processor, audio included.
+            stock.tokenizer.backend_tokenizer.no_padding()
     return without_nones({**output, "video_metadata": None})
 
 

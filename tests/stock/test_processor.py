@@ -516,6 +516,14 @@ def test_the_options_of_a_run_on_our_smolvlm_classes_hold_on_the_general_path(ch
     assert asked(StockProcessor.from_pretrained(tmp_path), QUESTION).ids == asked(tuned, QUESTION).ids
 
 
+def test_a_processor_that_has_padded_a_batch_saves_files_that_still_hear(pair, tmp_path):
+    stock, ours = pair("gemma4-channel")
+    chats = [[user(tone(0.5))], [user(tone(1))]]
+    encode(ours, chats)
+    ours.save_pretrained(tmp_path)
+    assert_same(encode(AutoProcessor.from_pretrained(tmp_path), chats[0]), stock.inputs(chats[0]))
+
+
 def test_what_is_no_chat_processor_is_refused(stock_checkpoints):
     processor = AutoProcessor.from_pretrained(stock_checkpoints("qwen3_vl").folder)
     with pytest.raises(InputError, match="is no processor for text and media"):
