@@ -30,6 +30,7 @@ OPTIONS = {
     "qwen2.5-omni": {"max_pixels": 6 * 28 * 28, "num_frames": 2},
     "deepseek-v4-vision": {"thinking_mode": "thinking"},
     "smolvlm": {"max_image_size": {"longest_edge": 16}, "do_image_splitting": False, "num_frames": 2},
+    "smolvlm2": {"max_image_size": {"longest_edge": 16}, "num_frames": 3, "fps": 2},
 }
 
 

@@ -22,8 +22,9 @@ from polyvlm.processors.core.task import Task
 from polyvlm.processors.smolvlm.version2 import spell
 
 from ..helpers import GREEDY, assert_close, count_calls, encode, image, read_json, user, video, write_video
+from ..tiny.smolvlm import VIDEO_HUB_ID
 from ..training.runs import chat, train, write_examples
-from .test_smolvlm import CHATS, assert_same, stock_pair
+from .test_smolvlm import CHATS, assert_same, photo, stock_pair
 
 OPTIONS = {"max_image_size": {"longest_edge": 16}, "size": {"longest_edge": 40}, "num_frames": 3, "fps": 2}
 
@@ -220,3 +221,60 @@ def test_training_scoring_and_exporting_need_neither_num2words_nor_torchcodec(sm
     path = os.pathsep.join(filter(None, [str(blocker), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, "-c", WITHOUT_OPTIONAL_PACKAGES, smol.folder]
     subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path}, check=True)
+
+
+def assert_both_paths_reply_as_transformers(ours, stock, part, question, inputs, **options):
+    """`Chat` with our classes and with transformers', against a plain `generate` on `inputs`. Returns the reply."""
+    expected = stock[0].generate(**inputs, max_new_tokens=8, output_logits=True, return_dict_in_generate=True)
+    text = stock[1].decode(expected.sequences[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+    for model, processor in (ours, stock):
+        prompts, logits = [], []
+        with (
+            model.get_input_embeddings().register_forward_pre_hook(lambda _, args, seen=prompts: seen.append(args[0])),
+            model.lm_head.register_forward_hook(lambda *call, seen=logits: seen.append(call[-1][0, -1].clone())),
+        ):
+            reply = Chat(model, processor, **options).send([part, question], max_new_tokens=8)
+        steps = len(expected.logits)  # Earlier calls belong to the check of what is safe for transformers' class.
+        assert prompts[-steps].equal(inputs.input_ids)
+        assert_close(torch.stack(logits[-steps:]), torch.cat(expected.logits), 1e-3)
+        assert reply.strip() == text.strip()
+    return text
+
+
+def compare_an_image_and_a_video(source, folder):
+    """The video shows a flower and then a pagoda, each for a second."""
+    ours, stock, question = polyvlm.load(source, dtype="float32"), stock_pair(source), "What colour is the flower?"
+    with av.open(path := folder / "clip.mp4", "w") as container:
+        stream = container.add_stream("libx264", rate=5, width=320, height=214)
+        for name in ["flower"] * 5 + ["china"] * 5:
+            container.mux(stream.encode(av.VideoFrame.from_image(photo(name, 320, 214)["image"])))
+        container.mux(stream.encode())
+    picture, unsplit = photo("flower"), {"do_image_splitting": False}
+    still = encode(stock[1], [user(picture, question)], processor_kwargs=unsplit)
+    moving = stock_inputs(stock[1], path, question)
+    assert moving.pixel_values.shape[1] == 2
+    return [
+        assert_both_paths_reply_as_transformers(ours, stock, picture, question, still, **unsplit),
+        assert_both_paths_reply_as_transformers(ours, stock, clip(path), question, moving),
+    ]
+
+
+@pytest.mark.slow
+def test_our_classes_and_the_general_path_reply_as_transformers(smol, tmp_path):
+    compare_an_image_and_a_video(smol.folder, tmp_path)
+
+
+@pytest.mark.demo
+def test_on_the_released_weights_our_classes_and_the_general_path_reply_as_transformers(tmp_path):
+    replies = compare_an_image_and_a_video(VIDEO_HUB_ID, tmp_path)
+    assert "orange" in replies[0].lower(), replies
+
+
+@pytest.mark.demo
+def test_the_released_processors_agree(shared):
+    ours, stock = load_processor(VIDEO_HUB_ID), AutoProcessor.from_pretrained(VIDEO_HUB_ID)
+    path, messages = shared / "media/nasa_13013.mp4", [user("See", photo("china"), "What is it?")]
+    assert_same_input(encode(ours, [user(clip(path), "What?")]), stock_inputs(stock, path))
+    mine, theirs = encode(ours, messages), encode(stock, messages)
+    assert mine.input_ids.equal(theirs.input_ids)
+    assert mine.pixel_values.equal(theirs.pixel_values[0])

@@ -24,6 +24,7 @@ FAMILIES = {
     "Qwen2.5-Omni": "qwen2.5-omni",
     "DeepSeek-V4": "deepseek-v4-vision",
     "SmolVLM": "smolvlm",
+    "SmolVLM2": "smolvlm2",
 }
 # For each row of the table of differences in docs/transformers.md: the tests that may fail, and with which error.
 DIFFERENCES = {
