@@ -11,6 +11,7 @@ from ..modeling.layers.packing import pack
 from ..processors.conversion import as_multimodal
 from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.sequences import TokenSequence
+from ..processors.stock.processor import StockProcessor
 from ..utils.errors import InputError, located, require_integer
 
 
@@ -23,7 +24,8 @@ class ChatCollator:
     Args:
         processor: The model's processor.
         max_length: Cut examples after this many tokens, or before the media that this would split.
-        packing: Join a batch's examples into one sequence without padding. The gradients stay the same.
+        packing: Join a batch's examples into one sequence without padding. The gradients stay the same. Only
+            polyvlm's own classes take this.
         match_inference: Let the last reply follow the prompt that inference uses. With False it keeps the form that
             the template gives a finished conversation, which differs in some families.
 
@@ -39,6 +41,11 @@ class ChatCollator:
         match_inference: bool = True,
     ) -> None:
         processor = as_multimodal(processor)
+        if packing and isinstance(processor, StockProcessor):
+            raise InputError(
+                "packing is not shown to keep examples apart in transformers' own classes, which "
+                f"{type(processor.stock).__name__} belongs to. Turn packing off."
+            )
         if max_length is not None:
             require_integer("max_length", max_length)
         self.processor, self.max_length, self.packing = processor, max_length, packing

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
+from transformers import PreTrainedModel
 
 from ..inference.predict import predict
-from ..modeling.core.causal_lm import MultimodalForCausalLM
 from ..processors.core.processor import MultimodalProcessor
 from ..utils.defaults import DEFAULT_MODEL, DEMO_SPLITS
 from ..utils.errors import InputError
@@ -77,7 +77,7 @@ def train(folder: Path, steps: int) -> RunFolder:
 
 
 def ask(
-    model: MultimodalForCausalLM,
+    model: PreTrainedModel,
     processor: MultimodalProcessor,
     questions: Sequence[Question],
     max_new_tokens: int = 12,

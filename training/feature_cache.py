@@ -1,18 +1,21 @@
 """Running frozen encoders once per item in a run, and not once per epoch or per reply."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from transformers import BatchFeature
 
-from ..modeling.core.adapters import unwrap
-from ..modeling.core.backbone import MAIN_INPUTS, MultimodalModel
-from ..modeling.core.spans import Features, encoder_outputs_of, features_of
+from ..modeling.backends.base import evaluating, modalities_of
+from ..modeling.backends.choice import backend_of
+from ..modeling.backends.features import ItemFeatures
+from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.sequences import TokenSequence
 from .collator import ChatCollator
+
+_FROZEN = "frozen_media"  # The key of a batch's `FrozenMedia`.
 
 
 @dataclass(frozen=True)
@@ -31,28 +34,39 @@ class FrozenItem:
         return cls(tensors, digest.digest())
 
 
-def take_frozen(sequences: Iterable[TokenSequence], frozen: Collection[str]) -> list[FrozenItem]:
-    """Remove the pixels and the audio features of the modalities `frozen` from `sequences`, and return them."""
-    taken = {MAIN_INPUTS[modality] for modality in frozen}
-    left = set(MAIN_INPUTS.values()) - taken
-    items = []
-    for item in (item for sequence in sequences for item in sequence.items if not item.modalities.isdisjoint(frozen)):
-        items.append(FrozenItem.of({name: value for name, value in item.tensors.items() if name not in left}))
-        item.tensors = {name: value for name, value in item.tensors.items() if name not in taken}
-    return items
+@dataclass(frozen=True)
+class FrozenInputs:
+    """The names of the model's main inputs, such as `pixel_values`, that go to frozen and to trained encoders."""
+
+    frozen: frozenset[str] = frozenset()
+    trained: frozenset[str] = frozenset()
+
+    def split(self, sequence: TokenSequence) -> tuple[TokenSequence, list[FrozenItem]]:
+        """`sequence` without its frozen inputs, and the items that had some."""
+        taken = (item.tensors for item in sequence.items if item.tensors.keys() & self.frozen)
+        left = [replace(item, tensors=_without(item.tensors, self.frozen)) for item in sequence.items]
+        return replace(sequence, items=left), [FrozenItem.of(_without(tensors, self.trained)) for tensors in taken]
+
+
+@dataclass(frozen=True)
+class FrozenMedia:
+    """The items that were left out of a batch, and its whole sequences for a model that needs the pixels after all."""
+
+    items: list[FrozenItem]
+    sequences: list[TokenSequence]
 
 
 class ItemCollator(ChatCollator):
-    """Hands the media of the modalities `frozen` to a `FeatureCache`, item by item, in place of the joined pixels."""
+    """Leaves the media of frozen encoders out of a batch, item by item. `FeatureCache.completed` then supplies it."""
 
-    frozen: frozenset[str] = frozenset()
+    inputs = FrozenInputs()
 
     def __call__(self, rows: Sequence[Mapping[str, Any] | TokenSequence]) -> BatchFeature:
         encoded = [self.encode(example).truncated(self.max_length) for example in rows]
-        items = take_frozen(encoded, self.frozen)
-        batch = super().__call__(encoded)  # type: ignore[arg-type]
-        if items:
-            batch["frozen_items"] = items
+        bare, taken = zip(*map(self.inputs.split, encoded), strict=True)
+        batch = super().__call__(bare)
+        if any(taken):
+            batch[_FROZEN] = FrozenMedia([item for items in taken for item in items], encoded)
         return batch
 
     def encode(self, example: Mapping[str, Any] | TokenSequence) -> TokenSequence:
@@ -67,54 +81,53 @@ class FeatureCache:
     With a `reference` model, a modality counts as frozen only if both give it the same features.
     """
 
-    def __init__(self, model: torch.nn.Module, budget: int, reference: torch.nn.Module | None = None) -> None:
-        self.backbone = backbone = unwrap(model).base_model
-        other = None if reference is None else unwrap(reference).base_model
-        self.modalities = frozenset(name for name in backbone.config.loaded_modalities if self._is_frozen(name, other))
-        self.budget, self.size = budget, 0
-        self._entries: dict[bytes, Features] = {}
+    def __init__(
+        self, model: torch.nn.Module, processor: MultimodalProcessor, reference: torch.nn.Module | None = None
+    ) -> None:
+        self.backend, self.processor = backend_of(model), processor
+        names = {name: modality for modality, name in self.backend.main_inputs.items()}
+        loaded = self.backend.modalities
+        frozen = {name for name in names if names[name] in loaded and self._is_frozen(names[name], reference)}
+        self.inputs = FrozenInputs(frozenset(frozen), frozenset(names.keys() - frozen))
+        self.budget = self.size = 0
+        self._entries: dict[bytes, ItemFeatures] = {}
 
-    def attach(self) -> "FeatureCache":
-        """Turn `frozen_items` into features inside each call of the model, where the run's autocast applies."""
-        self.backbone.register_forward_pre_hook(self._supply, with_kwargs=True)
-        return self
+    def is_safe(self, sequences: Sequence[TokenSequence]) -> bool:
+        """Whether features can replace such media. A stock model is checked when it first meets a modality."""
+        return bool(self.inputs.frozen and self.backend.feature_inputs(self.processor, modalities_of(sequences)))
 
-    def features(self, items: Sequence[FrozenItem]) -> list[Features]:
+    def completed(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """The model's inputs for a batch from `ItemCollator`."""
+        inputs = dict(batch)
+        if media := inputs.pop(_FROZEN, None):
+            if self.is_safe(media.sequences):
+                inputs |= self.backend.encoder_inputs(self.features(media.items))
+            else:
+                inputs = dict(self.processor.collate(media.sequences, "right")) | inputs
+        return self.backend.placed(inputs)
+
+    def features(self, items: Sequence[FrozenItem]) -> list[ItemFeatures]:
         """The features of each item. Equal items are encoded once, even when the cache is full."""
         distinct = {item.key: item for item in items}
         found = {key: self._entries.get(key) or self._encode(item) for key, item in distinct.items()}
         return [found[item.key] for item in items]
 
-    def _supply(self, backbone: MultimodalModel, args: object, kwargs: dict[str, Any]) -> tuple[object, dict[str, Any]]:
-        outputs = encoder_outputs_of(self.features(kwargs.pop("frozen_items", ())))
-        return args, (kwargs | {"mm_encoder_outputs": outputs} if outputs else kwargs)
-
-    @torch.no_grad()
-    def _encode(self, item: FrozenItem) -> Features:
-        backbone, training = self.backbone, self.backbone.training
-        try:
-            media = {name: tensor.to(backbone.device) for name, tensor in item.tensors.items()}
-            features = features_of(backbone.eval().encode_media(media))
-        finally:
-            backbone.train(training)
-        size = sum(tensor.nbytes for tensors in features.values() for tensor in tensors)
-        if self.size + size <= self.budget:
-            # A copy, since a view would keep the whole of a larger tensor alive.
-            self._entries[item.key] = {
-                name: [part.to("cpu", copy=True) for part in parts] for name, parts in features.items()
-            }
-            self.size += size
+    def _encode(self, item: FrozenItem) -> ItemFeatures:
+        with torch.no_grad(), evaluating(self.backend.model):
+            [features] = self.backend.encode([item.tensors])
+        if self.size + features.nbytes <= self.budget:
+            self._entries[item.key] = features.to("cpu", copy=True)
+            self.size += features.nbytes
         return features
 
     def _is_frozen(self, modality: str, reference: torch.nn.Module | None) -> bool:
-        """Whether nothing is trained outside the decoder and the towers of other modalities."""
-        backbone = self.backbone
-        towers = {backbone.get_encoder(name) for name in backbone.config.loaded_modalities}
-        others = (backbone.get_decoder(), *(towers - {backbone.get_encoder(modality)}))
-        elsewhere = {weight for module in others for weight in module.parameters()}
-        outside = {name: weight for name, weight in backbone.named_parameters() if weight not in elsewhere}
-        copies = outside if reference is None else dict(reference.named_parameters())
-        return not any(weight.requires_grad for weight in outside.values()) and all(
+        weights = self.backend.feature_weights(modality)
+        copies = weights if reference is None else dict(backend_of(reference).model.named_parameters())
+        return not any(weight.requires_grad for weight in weights.values()) and all(
             name in copies and (copies[name] is weight or copies[name].to(weight.device).equal(weight))
-            for name, weight in outside.items()
+            for name, weight in weights.items()
         )
+
+
+def _without(tensors: dict[str, torch.Tensor], names: frozenset[str]) -> dict[str, torch.Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if name not in names}

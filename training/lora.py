@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
+from transformers import GenerationMixin
 
-from ..modeling.core.adapters import LoadedAdapter, is_plain_lora, unwrap
-from ..modeling.core.backbone import MultimodalModel
-from ..modeling.core.causal_lm import MultimodalForCausalLM
+from ..modeling.backends.choice import backend_of
+from ..modeling.core.adapters import LoadedAdapter, is_plain_lora
 from ..utils.defaults import PARTS
 from ..utils.errors import InputError
 
@@ -18,9 +18,7 @@ if TYPE_CHECKING:
 RANK = 16
 
 
-def lora_config(
-    model: MultimodalForCausalLM, parts: str | Sequence[str] = ("language",), **kwargs: Any
-) -> "LoraConfig":
+def lora_config(model: nn.Module, parts: str | Sequence[str] = ("language",), **kwargs: Any) -> "LoraConfig":
     """Target every linear layer of some of a model's parts. The head is never among them.
 
     If `polyvlm.load` has put an adapter into the model, the config continues that adapter and adds `parts` to it.
@@ -38,12 +36,11 @@ def lora_config(
     """
     from peft import LoraConfig
 
-    model = unwrap(model)
-    if not isinstance(model, MultimodalForCausalLM | MultimodalModel):
-        raise InputError(f"a {type(model).__name__} is not one of polyvlm's models. Import polyvlm before loading it.")
+    backend = backend_of(model)
+    model = backend.model
     if kwargs.keys() & {"target_modules", "target_parameters"}:
         raise InputError("`parts` decides the targets. To name modules yourself, use `peft.LoraConfig`.")
-    layers = {part: model.base_model.lora_targets(part) for part in PARTS}
+    layers = {part: backend.lora_targets(part) for part in PARTS}
     parts = [parts] if isinstance(parts, str) else list(parts)
     if not parts or not all(layers.get(part) for part in parts):
         present = ", ".join(part for part in PARTS if layers[part])
@@ -66,7 +63,7 @@ def lora_config(
         if fused:
             raise loaded.refusal()
         return continued_config(loaded, modules, **kwargs)
-    task = "CAUSAL_LM" if isinstance(model, MultimodalForCausalLM) else None
+    task = "CAUSAL_LM" if isinstance(model, GenerationMixin) else None
     defaults = {"r": RANK, "lora_alpha": 2 * kwargs.get("r", RANK), "task_type": task}
     return LoraConfig(target_modules=modules, target_parameters=fused or None, **defaults | kwargs)
 

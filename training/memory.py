@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import PreTrainedConfig
 
-from ..configs.base import MultimodalConfig
+from ..modeling.backends.choice import backend_of, empty_model
 from ..modeling.layers.chunks import chunk_tokens
 from ..modeling.layers.encoder import EncoderBlock
-from ..modeling.layers.parts import part_of_each_weight
 from ..modeling.optimizations.chunked_loss import HEAD_SHARE
 from ..modeling.quantization.plan import memory
 from ..utils.defaults import Precision
@@ -57,15 +56,15 @@ class Estimate(NamedTuple):
 
 
 class MemoryModel:
-    def __init__(self, config: MultimodalConfig) -> None:
-        with torch.device("meta"):
-            self.model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        self.sizes = {width: memory(self.model, width) for width in (2, 4)}
+    def __init__(self, config: PreTrainedConfig) -> None:
+        self.backend = backend_of(empty_model(config, dtype=torch.bfloat16))
+        self.model = self.backend.model
+        self.sizes = {width: memory(self.model, width, self.backend.quantized_modules()) for width in (2, 4)}
         quantization = getattr(config, "quantization_config", None) or {}
         flagged = next((bits for bits in (8, 4) if quantization.get(f"load_in_{bits}bit")), None)
         bits = flagged or quantization.get("bits")
         self.stored = {4: "4-bit", 8: "8-bit"}.get(bits or 0, "bfloat16")
-        self.parts = part_of_each_weight(self.model, head="language")
+        self.parts = self.backend.part_of_each_weight(head="language")
 
     def estimate(self, workload: Workload) -> Estimate:
         settings = workload.settings
@@ -78,7 +77,7 @@ class MemoryModel:
             weights += trained * (width == 2) * 2  # Autocast keeps a 16-bit copy.
             weights += sizes[self.stored] * bool(settings.beta)  # The reference model of DPO or GRPO.
         else:
-            modules = (module for part in parts for module in self.model.base_model.lora_targets(part))
+            modules = (module for part in parts for module in self.backend.lora_targets(part))
             shapes = (weight.shape for module in modules for weight in module.parameters() if weight.ndim > 1)
             trained = sum((settings.rank or RANK) * shape[:-2].numel() * sum(shape[-2:]) for shape in shapes)
             weights += 4 * trained
@@ -93,7 +92,8 @@ class MemoryModel:
         """A layer keeps about ten values for each unit of its width, and four for each of its MLP's."""
         text = self.model.config.get_text_config()
         experts = getattr(text, "num_experts_per_tok", None)
-        inner = experts * text.moe_intermediate_size if experts else text.intermediate_size
+        size = getattr(text, "moe_intermediate_size" if experts else "intermediate_size", None)
+        inner = (experts or 1) * size if isinstance(size, int) else 4 * text.hidden_size
         layer = 10 * text.hidden_size + 4 * inner
         sampled = (
             (workload.settings.max_new_tokens or 0)
@@ -105,8 +105,8 @@ class MemoryModel:
         )
 
     def _towers(self, workload: Workload, is_trained: bool) -> float:
-        """Media is counted as if it all went through the tower for images."""
-        if "image" not in self.model.config.loaded_modalities or not workload.batch.media_values:
+        """Media is counted as if it all went through the tower for images. A stock model's towers are not counted."""
+        if self.backend.is_stock or "image" not in self.backend.modalities or not workload.batch.media_values:
             return 0
         tower = self.model.get_encoder("image")
         blocks = [block for block in tower.used_blocks() if isinstance(block, EncoderBlock)]
@@ -120,7 +120,8 @@ class MemoryModel:
 
     def _logits(self, workload: Workload) -> float:
         """The values in the logits, their log-softmax and its gradient."""
-        at_once = workload.batch.labels if workload.settings.full else chunk_tokens(workload.device) // HEAD_SHARE
+        is_whole = workload.settings.full or self.backend.is_stock
+        at_once = workload.batch.labels if is_whole else chunk_tokens(workload.device) // HEAD_SHARE
         return 3 * min(workload.batch.labels, at_once) * self.model.config.get_text_config().vocab_size
 
 

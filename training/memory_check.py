@@ -28,7 +28,8 @@ class MemoryCheck:
     def report(self) -> None:
         """Print the estimate. One that exceeds the free memory only warns, since no run on a GPU has confirmed it."""
         total = self.model.estimate(self.workload).total
-        say(f"It needs about {in_units(total)} of memory, and {in_units(self.available)} is free.")
+        besides = " besides the activations of its encoders" if self.model.backend.is_stock else ""
+        say(f"It needs about {in_units(total)} of memory{besides}, and {in_units(self.available)} is free.")
         if total > self.available:
             lack = in_units(total - self.available)
             say(f"The run may not fit: it needs about {lack} more memory than is free. {self.advice()}", sys.stderr)

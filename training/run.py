@@ -14,6 +14,7 @@ from transformers.integrations import get_available_reporting_integrations
 
 from ..loading.load import DeviceMap, base_of, load_config, load_model
 from ..loading.run_record import RunRecord
+from ..modeling.backends.choice import backend_of
 from ..utils.defaults import Precision
 from ..utils.distributed import has_accelerator, joined_processes, on_main, processes, say
 from ..utils.errors import InputError
@@ -81,14 +82,13 @@ class Run:
         return record
 
     def _run_trainer(self, plan: RunPlan, model: TrainableModel) -> None:
-        trainer = plan.method.trainer(model, self._arguments(plan), plan.training, plan.evaluation)
+        trainer = plan.method.trainer(model, self._arguments(plan, model), plan.training, plan.evaluation)
         trainer.feature_cache.budget = int(self.feature_cache * 2**30)
         if plan.checkpoint and plan.settings.full:
             # The weights load only now, because the reference model must copy the first ones. The checkpoint's config
             # is not used: `Trainer` adds a pad token to it, whose embedding would then stop learning.
-            for file in plan.checkpoint.glob("model*.safetensors"):
-                model.load_state_dict(load_file(file), strict=False)
-                trainer.has_checkpoint_weights = True
+            _load_weights(model, plan.checkpoint)
+            trainer.has_checkpoint_weights = True
         display = Display(plan.done, plan.steps, plan.settings.method)
         trainer.add_callback(Checkpoints(self.folder, self.keep, plan.settings))
         trainer.add_callback(display)
@@ -101,7 +101,7 @@ class Run:
         with display.bar:
             trainer.train(resume_from_checkpoint=str(plan.checkpoint) if plan.checkpoint else None)
 
-    def _arguments(self, plan: RunPlan) -> dict[str, Any]:
+    def _arguments(self, plan: RunPlan, model: TrainableModel) -> dict[str, Any]:
         """The keywords of `TrainingArguments`."""
         settings, steps, accelerated = plan.settings, plan.steps, has_accelerator()
         interval = settings.save_steps or min(math.ceil(steps / 10), _MOST_STEPS_BETWEEN_CHECKPOINTS)
@@ -127,12 +127,13 @@ class Run:
             eval_on_start=bool(plan.evaluation) and not plan.done,
             logging_steps=math.ceil(steps / 1000),
             logging_nan_inf_filter=False,
+            remove_unused_columns=False,
             disable_tqdm=True,
             report_to=list(self.report_to),
             run_name=self.out.resolve().name,
             log_level_replica="passive",
             use_cache=True,  # `Trainer` writes this into the config that is saved.
-            ddp_find_unused_parameters=False,
+            ddp_find_unused_parameters=backend_of(model).is_stock,  # Our classes link every trained weight.
             use_cpu=not accelerated,
             dataloader_num_workers=self.workers,
             dataloader_pin_memory=accelerated and not torch.backends.mps.is_available(),
@@ -169,6 +170,15 @@ def _load(plan: RunPlan, memory: MemoryCheck) -> TrainableModel:
     memory.refuse_offloaded(model)
     set_seed(settings.seed)
     return make_trainable(model, settings, adapter=settings.model if base_of(settings.model) else None)
+
+
+def _load_weights(model: TrainableModel, checkpoint: Path) -> None:
+    """Some stock models are saved under older names than their modules have, which only `from_pretrained` maps."""
+    if backend_of(model).is_stock:
+        model.load_state_dict(load_model(str(checkpoint), Precision.float32, None, None).state_dict())
+        return
+    for file in checkpoint.glob("model*.safetensors"):
+        model.load_state_dict(load_file(file), strict=False)
 
 
 def _parse_trackers(texts: Sequence[str]) -> list[str]:

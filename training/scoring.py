@@ -3,12 +3,13 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from transformers import PreTrainedModel
+
 from ..data.checks import Selection
 from ..data.layouts import references_of
 from ..evaluation.metrics import evaluate, merit, score_reply
 from ..inference.predict import Predictor
 from ..inference.run import predict_together
-from ..modeling.core.causal_lm import MultimodalForCausalLM
 from ..processors.core.processor import MultimodalProcessor
 from ..utils.defaults import BATCH_SIZE
 from ..utils.errors import InputError, located
@@ -33,7 +34,7 @@ class Scorer:
         longest = max(len(self.processor.tokenizer.tokenize(text)) for texts in self.references for text in texts)
         self.max_new_tokens = self.max_new_tokens or 2 * longest + _SPARE_TOKENS
 
-    def __call__(self, model: MultimodalForCausalLM) -> dict[str, float]:
+    def __call__(self, model: PreTrainedModel) -> dict[str, float]:
         """The scores under the names that `Trainer` logs. All processes call this."""
         kwargs = {"max_new_tokens": self.max_new_tokens}
         predictor = Predictor(model, self.processor, BATCH_SIZE, kwargs)

@@ -1,11 +1,14 @@
 """The trainer of `polyvlm train`, and supervised fine-tuning. DPO and GRPO subclass both."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from transformers import BatchFeature, Trainer, TrainingArguments
+import torch
+from transformers import TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput
+from transformers.utils import ModelOutput
 
 from ..data.checks import Selection
 from ..data.layouts import Example
@@ -14,7 +17,8 @@ from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.sequences import TokenSequence
 from ..utils.atomic_files import RESUMES
 from ..utils.errors import writing
-from .feature_cache import FeatureCache, ItemCollator
+from .cached_trainer import CachedTrainer
+from .feature_cache import ItemCollator
 from .replies import check_replies
 from .scoring import Scorer
 from .settings import Settings
@@ -23,8 +27,7 @@ from .trainable import TrainableModel
 Config = TypeVar("Config", bound=TrainingArguments)
 
 
-class RunTrainer(Trainer):
-    feature_cache: FeatureCache
+class RunTrainer(CachedTrainer):
     scorer: Scorer | None = None
     has_checkpoint_weights = False
 
@@ -48,9 +51,34 @@ class RunTrainer(Trainer):
         return Path(self.args.output_dir or "", f"checkpoint-{self.state.global_step}")
 
 
+class _SupervisedTrainer(RunTrainer):
+    def __init__(
+        self, model: TrainableModel, config: TrainingArguments, collator: ItemCollator, *data: Selection | None
+    ) -> None:
+        super().__init__(model, config, collator, *data, processing_class=collator.processor)  # type: ignore[arg-type, misc]
+        self._make_cache(model, collator.processor, None)
+        collator.inputs = self.feature_cache.inputs
+        self.model_accepts_loss_kwargs = True  # The backend's loss takes `num_items_in_batch` for every model.
+        self.feature_cache.backend.selects_labels()  # Its check cannot run once the model is sharded.
+
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return self._with_features(super()._prepare_inputs(inputs))
+
+    def compute_loss(self, model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return super().compute_loss(partial(self._loss, model), *args, **kwargs)  # type: ignore[arg-type]
+
+    def _loss(self, model: torch.nn.Module, /, **inputs: object) -> ModelOutput:
+        """The head runs on the labelled positions only, also in evaluation. A long example's logits take gigabytes."""
+        output = self.feature_cache.backend.loss(model, **inputs)
+        if torch.is_grad_enabled() and not output["loss"].requires_grad:  # Text alone, while only a tower is trained.
+            output["loss"] += 0 * sum(weight.sum() for weight in model.parameters() if weight.requires_grad)
+        return output
+
+
 class Supervised:
     def __init__(self, settings: Settings, processor: MultimodalProcessor) -> None:
         self.settings, self.processor = settings, processor
+        self._collator()  # It refuses its settings once, and not in every example.
 
     def sequences(self, example: Example) -> Sequence[TokenSequence]:
         """The token sequences that training makes of `example`. The check of the data calls this."""
@@ -64,28 +92,15 @@ class Supervised:
         self, model: TrainableModel, arguments: dict[str, Any], training: Selection, evaluation: Selection | None
     ) -> RunTrainer:
         """`arguments` are the keywords of `TrainingArguments`."""
-        config, collator = on_one_gpu(TrainingArguments(**arguments)), self._collator()
-        trainer = RunTrainer(model, config, collator, training, evaluation, self.processor)  # type: ignore[arg-type]
-        trainer.feature_cache = FeatureCache(model, 0).attach()
-        # Where weights are sharded, all processes must run the same encoders.
-        if not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
-            collator.frozen = trainer.feature_cache.modalities
-        return trainer
+        return _SupervisedTrainer(
+            model, on_one_gpu(TrainingArguments(**arguments)), self._collator(), training, evaluation
+        )
 
     def _collator(self) -> ItemCollator:
-        return _LossCollator(self.processor, self.settings.max_length, self.settings.packing)
+        return ItemCollator(self.processor, self.settings.max_length, self.settings.packing)
 
 
 def on_one_gpu(config: Config) -> Config:
     """One process spreads the model over its GPUs. `DataParallel` would cut media apart from its examples."""
     config._n_gpu = min(config.n_gpu, 1)
     return config
-
-
-class _LossCollator(ItemCollator):
-    """Asks the model for the loss alone, also in evaluation. The logits of a long example take gigabytes."""
-
-    def __call__(self, rows: Any) -> BatchFeature:
-        batch = super().__call__(rows)
-        batch["skip_logits"] = True
-        return batch

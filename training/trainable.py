@@ -4,15 +4,15 @@ from collections.abc import Collection
 from typing import TypeAlias
 
 from peft import PeftConfig, PeftModel, get_peft_model, load_peft_weights
+from transformers import PreTrainedModel
 
+from ..modeling.backends.choice import backend_of
 from ..modeling.core.adapters import fit_vocabulary
-from ..modeling.core.causal_lm import MultimodalForCausalLM
-from ..modeling.layers.parts import part_of_each_weight
 from ..utils.errors import InputError
 from .lora import lora_config
 from .settings import Settings
 
-TrainableModel: TypeAlias = MultimodalForCausalLM | PeftModel
+TrainableModel: TypeAlias = PreTrainedModel | PeftModel
 
 # The modalities whose examples give a part a gradient. Any example reaches the parts that are not here.
 _REACHED_BY = {"vision": {"image", "video"}, "audio": {"audio"}, "connector": {"image", "video", "audio"}}
@@ -24,7 +24,7 @@ def require_gradient(parts: Collection[str] | None, modalities: set[str]) -> Non
         raise InputError(f"no example has media that passes through the parts {list(parts)}. Choose other `--parts`.")
 
 
-def make_trainable(model: MultimodalForCausalLM, settings: Settings, adapter: str | None) -> TrainableModel:
+def make_trainable(model: PreTrainedModel, settings: Settings, adapter: str | None) -> TrainableModel:
     """`model` with gradients on what `settings` ask for. `adapter` is one to start from."""
     if adapter is not None:
         fit_vocabulary(model, load_peft_weights(adapter, device="cpu"), PeftConfig.from_pretrained(adapter).to_dict())
@@ -39,8 +39,8 @@ def make_trainable(model: MultimodalForCausalLM, settings: Settings, adapter: st
     return get_peft_model(model, lora_config(model, settings.parts or (), **options))
 
 
-def _freeze_others(model: MultimodalForCausalLM, parts: Collection[str]) -> MultimodalForCausalLM:
-    part_of = part_of_each_weight(model, head="language")
+def _freeze_others(model: PreTrainedModel, parts: Collection[str]) -> PreTrainedModel:
+    part_of = backend_of(model).part_of_each_weight(head="language")
     if not set(parts) <= (present := set(part_of.values())):
         raise InputError(f"`parts` is {list(parts)}, but this model has the parts: {', '.join(sorted(present))}.")
     for weight, part in part_of.items():

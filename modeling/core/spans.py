@@ -1,6 +1,6 @@
 """Checking that each sequence's spans and media agree, and writing the features into the spans."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -22,15 +22,6 @@ def features_of(encoder_outputs: EncoderOutputs) -> Features:
         items = getattr(output, "pooler_output", output)
         features[modality] = [items] if isinstance(items, torch.Tensor) and items.ndim == 2 else list(items)
     return features
-
-
-def encoder_outputs_of(items: Iterable[Features]) -> dict[str, BaseModelOutputWithPooling]:
-    """`mm_encoder_outputs` from the features of each item, in prompt order."""
-    joined: Features = {}
-    for item in items:
-        for modality, features in item.items():
-            joined.setdefault(modality, []).extend(features)
-    return {modality: encoder_output(features) for modality, features in joined.items()}
 
 
 def encoder_output(

@@ -1,6 +1,5 @@
 """Which of a model's parts each module and weight belongs to."""
 
-from collections import Counter
 from typing import Any
 
 from torch import nn
@@ -29,10 +28,3 @@ def part_of_each_weight(model: PreTrainedModel, head: str) -> dict[nn.Parameter,
         prefix = max((prefix for prefix in prefixes if f"{name}.".startswith(prefix)), key=len)
         parts[weight] = "experts" if weight in experts else prefixes[prefix]
     return parts
-
-
-def parameters_per_part(model: PreTrainedModel) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for weight, part in part_of_each_weight(model, head="head").items():
-        counts[part] += weight.numel()
-    return counts

@@ -83,10 +83,10 @@ def stored_modules(model: PreTrainedModel, keys: Iterable[str]) -> list[str]:
     return [name for name in quantizable(model) if name.removeprefix(prefix) in found]
 
 
-def memory(model: PreTrainedModel, width: int = 2) -> dict[str, float]:
+def memory(model: PreTrainedModel, width: int = 2, quantized: list[str] | None = None) -> dict[str, float]:
     """The bytes of a bfloat16 `model`, and of what `--quantize` makes of it. A `width` of 4 gives float32's."""
     whole = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) * width // 2
-    modules = map(model.get_submodule, modules_to_quantize(model, None))
+    modules = map(model.get_submodule, modules_to_quantize(model, None) if quantized is None else quantized)
     matrices = [weight for module in modules for weight in module.parameters() if weight.ndim > 1]
     count, rows = sum(w.numel() for w in matrices), sum(w.shape[:-1].numel() for w in matrices)
     unquantized = whole - width * count

@@ -16,10 +16,14 @@ PICTURES = [{"messages": [user(image(40, 40, seed), "?"), reply("A")]} for seed 
 
 
 def with_cache(tiny, model, budget=2**30, **options):
-    """The cache on `model`, and a function from examples to their loss through it."""
-    cache, collator = FeatureCache(model, budget).attach(), ItemCollator(tiny.processor, **options)
-    collator.frozen = cache.modalities
-    return cache, lambda examples: model(**collator(examples)).loss
+    """A cache for `model`, and a function from examples to their loss through it."""
+    cache, collator = FeatureCache(model, tiny.processor), ItemCollator(tiny.processor, **options)
+    cache.budget, collator.inputs = budget, cache.inputs
+    return cache, lambda examples: model(**cache.completed(collator(examples))).loss
+
+
+def frozen_modalities(cache):
+    return {modality for modality, name in cache.backend.main_inputs.items() if name in cache.inputs.frozen}
 
 
 def lora(tiny, parts="language"):
@@ -40,7 +44,7 @@ def test_hits_and_misses_give_the_loss_of_pixels(tiny):
     cache, loss = with_cache(tiny, model.train(), packing=True)
     state, missed = torch.get_rng_state(), loss(examples)
     calls = [count_calls(model.get_encoder(name)) for name in tiny.modalities]
-    assert (cache.modalities, loss(examples), any(calls)) == (set(tiny.modalities), missed, False)
+    assert (frozen_modalities(cache), loss(examples), any(calls)) == (set(tiny.modalities), missed, False)
     assert_close(missed, expected.loss)
     assert all(module.training for module in model.modules())
     assert torch.get_rng_state().equal(state)
@@ -56,7 +60,7 @@ def test_what_is_trained_is_not_cached(checkpoints, part, frozen):
     expected = torch.autograd.grad(model(**ChatCollator(omni.processor)(examples)).loss, trained)
     cache, loss = with_cache(omni, model)
     loss(examples)
-    assert cache.modalities == frozen
+    assert frozen_modalities(cache) == frozen
     assert_close(torch.autograd.grad(loss(examples), trained), expected)
 
 

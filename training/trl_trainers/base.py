@@ -2,27 +2,23 @@
 
 import inspect
 import warnings
-from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any, ClassVar
 
 import datasets
 import torch
 from peft import PeftConfig, PeftModel, get_peft_model
-from transformers import Trainer, TrainingArguments, set_seed
+from transformers import GenerationMixin, PreTrainedModel, TrainingArguments, set_seed
 
 from ...inference.prompts import for_model
 from ...loading.load import load_processor
-from ...modeling.core.adapters import unwrap
-from ...modeling.core.causal_lm import MultimodalForCausalLM
-from ...modeling.core.spans import Features
-from ...processors.conversion import as_multimodal
+from ...modeling.backends.base import inner_model
 from ...utils.errors import InputError
-from ..feature_cache import FeatureCache, FrozenItem
+from ..cached_trainer import CachedTrainer
 from ..lora import continued_config
 
 
-class MediaTrainer(Trainer):
+class MediaTrainer(CachedTrainer):
     """The shared part of both trainers. It comes before TRL's class among their bases."""
 
     # The arguments, and the settings of the config, with which TRL would bypass the media.
@@ -32,15 +28,14 @@ class MediaTrainer(Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         arguments = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
         model, config = arguments["model"], arguments.get("args")
-        if not isinstance(unwrap(model), MultimodalForCausalLM):
+        if not isinstance(inner := inner_model(model), GenerationMixin):
             raise InputError(f"`model` is a {type(model).__name__}. Pass the model that `polyvlm.load` gives.")
         for name in self.unsupported:
             if arguments.get(name) or getattr(config, name, None):
                 raise InputError(f"`{name}` does not go with polyvlm's {type(self).__name__}. Leave it out.")
-        loaded = unwrap(model).loaded_adapter
+        loaded = getattr(inner, "loaded_adapter", None)
         source = loaded.source if loaded else model.name_or_path
-        processor = as_multimodal(arguments.get("processing_class") or load_processor(source))
-        self.processor = for_model(processor, unwrap(model))
+        self.processor = for_model(arguments.get("processing_class") or load_processor(source), model)
         arguments["processing_class"] = self.processor
         if loaded and not isinstance(model, PeftModel):
             # TRL takes a frozen copy of the adapter as the reference only if the model is wrapped already.
@@ -60,22 +55,14 @@ class MediaTrainer(Trainer):
         if is_foreign:
             self.train_dataset = rows
         self.args.remove_unused_columns = False
-        self.feature_cache = FeatureCache(model, 0, self.ref_model)
-        if self.is_fsdp_enabled or self.is_deepspeed_enabled:  # All processes must then run the same encoders.
-            self.feature_cache.modalities = frozenset()
+        self._make_cache(model, self.processor, self.ref_model)
 
     def _set_up(self, arguments: dict[str, Any], has_adapter: bool) -> None:
         """Call TRL's constructor. Without an adapter, a subclass supplies the reference model first."""
         super().__init__(**arguments)
 
-    def _features(self, items: Sequence[FrozenItem]) -> list[Features]:
-        with self.accelerator.autocast():
-            return self.feature_cache.features(items)
 
-
-def _continue_adapter(
-    model: MultimodalForCausalLM, adapter: PeftConfig, config: TrainingArguments | None
-) -> torch.nn.Module:
+def _continue_adapter(model: PreTrainedModel, adapter: PeftConfig, config: TrainingArguments | None) -> torch.nn.Module:
     """Wrap a model from `polyvlm.load`, so that its adapter is trained further."""
     if config:
         set_seed(config.seed)  # For the layers that `adapter` adds, as TRL would.
@@ -84,6 +71,6 @@ def _continue_adapter(
         return get_peft_model(model, adapter)
 
 
-def frozen_copy(model: MultimodalForCausalLM) -> MultimodalForCausalLM:
-    """The reference model for full fine-tuning. TRL would load one by name, and get transformers' class."""
+def frozen_copy(model: PreTrainedModel) -> PreTrainedModel:
+    """The reference model for full fine-tuning. TRL would load one by name, and perhaps get another class."""
     return deepcopy(model).requires_grad_(False).eval()

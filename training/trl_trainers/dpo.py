@@ -9,7 +9,6 @@ from transformers import BatchFeature
 
 from ...data.pairs import complete_pair, is_same_media
 from ...modeling.core.prompts import IGNORE
-from ...modeling.core.spans import encoder_outputs_of
 from ...processors.core.messages import Media, media_of, parse_messages
 from ...processors.core.sequences import TokenSequence
 from ...utils.errors import located
@@ -64,7 +63,7 @@ class DPOTrainer(MediaTrainer, trl.DPOTrainer):
         if self.args.max_length == trl.DPOConfig.max_length:
             self.args.max_length = None
         collator = PreferenceCollator(self.processor, self.args.max_length)
-        collator.frozen = self.feature_cache.modalities
+        collator.inputs = self.feature_cache.inputs
         self.data_collator: Any = collator  # `Trainer` expects a plain dict of it.
 
     def _set_up(self, arguments: dict[str, Any], has_adapter: bool) -> None:
@@ -77,6 +76,4 @@ class DPOTrainer(MediaTrainer, trl.DPOTrainer):
         return dataset
 
     def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        features = self._features(inputs.get("frozen_items", ()))
-        others = {name: value for name, value in inputs.items() if name != "frozen_items"}
-        return super()._prepare_inputs(others) | {"mm_encoder_outputs": encoder_outputs_of(features)}
+        return self._with_features(super()._prepare_inputs(inputs))

@@ -16,12 +16,12 @@ from ...data.columns import refuse_unused_media
 from ...data.layouts import Example, options_of, question_of, read_example
 from ...inference.constraints import GrammarProcessor, grammar_of
 from ...inference.prompts import encode_prompt
-from ...modeling.core.spans import Features, encoder_outputs_of
+from ...modeling.backends.features import ItemFeatures
 from ...processors.core.messages import LISTED_KEYS, ChatMessage
 from ...processors.core.processor import MultimodalProcessor
-from ...processors.core.sequences import TokenSequence, pad_sequences
+from ...processors.core.sequences import TokenSequence
+from ...processors.stock.processor import StockProcessor
 from ...utils.errors import InputError, located
-from ..feature_cache import take_frozen
 from .base import MediaTrainer, frozen_copy
 
 _READ = ("prompt", "tools", "chat_template_kwargs", *LISTED_KEYS)
@@ -30,7 +30,7 @@ _READ = ("prompt", "tools", "chat_template_kwargs", *LISTED_KEYS)
 @dataclass(frozen=True)
 class _Prompt:
     sequence: TokenSequence
-    features: list[Features]  # For its media that goes to frozen encoders. Other media stays in `sequence`.
+    features: list[ItemFeatures]  # For its media that goes to frozen encoders. Other media stays in `sequence`.
 
 
 def encode_question(
@@ -63,6 +63,12 @@ class GRPOTrainer(MediaTrainer, trl.GRPOTrainer):
     _rows: Sequence[Mapping[str, Any]] = ()
     _prompts: Sequence[_Prompt] = ()  # One for each sequence of the batch that TRL is working on.
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if isinstance(self.processor, StockProcessor):  # Its model would take a sampled placeholder for media.
+            suppressed = sorted({*(self.generation_config.suppress_tokens or ()), *self.processor.placeholder_ids})
+            self.generation_config.suppress_tokens = self.generation_kwargs["suppress_tokens"] = suppressed
+
     def _set_up(self, arguments: dict[str, Any], has_adapter: bool) -> None:
         """TRL takes no reference model as an argument, and loads none while `beta` is 0."""
         config = arguments.get("args")
@@ -89,17 +95,21 @@ class GRPOTrainer(MediaTrainer, trl.GRPOTrainer):
         refuse_unused_media([row], [key for key in row if key not in _READ])
         return example
 
-    def _prompt_of(self, row: Mapping[str, Any]) -> _Prompt:
-        sequence = encode_question(self.processor, self._example_of(row), self.chat_template_kwargs)
-        return _Prompt(sequence, self._features(take_frozen([sequence], self.feature_cache.modalities)))
+    def _with_cached_features(self, sequences: Sequence[TokenSequence]) -> list[_Prompt]:
+        """Some models take no pixels beside features, so all prompts of a batch are treated alike."""
+        cache = self.feature_cache
+        with self.accelerator.autocast():
+            if not cache.is_safe(sequences):
+                return [_Prompt(sequence, []) for sequence in sequences]
+            return [_Prompt(bare, cache.features(items)) for bare, items in map(cache.inputs.split, sequences)]
 
     def _media(self, prompts: Sequence[_Prompt], width: int, reply_width: int = 0) -> dict[str, Any]:
         """The model's inputs for the media of `prompts`, which TRL has padded to `width` on the left."""
-        inputs = dict(pad_sequences([prompt.sequence for prompt in prompts], 0, width, "left"))
+        replied = [prompt.sequence.extended([self.processor.padding_id] * reply_width) for prompt in prompts]
+        inputs = dict(self.processor.collate(replied, "left", width + reply_width))
         del inputs["input_ids"], inputs["attention_mask"]
-        inputs["mm_token_type_ids"] = torch.nn.functional.pad(inputs["mm_token_type_ids"], (0, reply_width))
-        outputs = encoder_outputs_of(features for prompt in prompts for features in prompt.features)
-        return super()._prepare_input(inputs) | {"mm_encoder_outputs": outputs}  # type: ignore[operator]
+        backend = self.feature_cache.backend
+        return backend.placed(inputs) | backend.encoder_inputs([item for prompt in prompts for item in prompt.features])
 
     # Overrides of TRL's methods, in the order in which it calls them.
 
@@ -117,11 +127,15 @@ class GRPOTrainer(MediaTrainer, trl.GRPOTrainer):
         """Encode each group's prompt once. TRL gets no media column, so it handles no media itself."""
         size: Any = self.num_generations if self.model.training else self.num_generations_eval  # type: ignore[union-attr]
         start = self.accelerator.process_index * len(inputs)
-        prompts: list[_Prompt] = []
-        for _, numbers in groupby(range(len(inputs)), lambda number: (start + number) // size):
-            group = list(numbers)
-            with located(f"example {group[0] // size} of the batch"):
-                prompts += [self._prompt_of(inputs[group[0]])] * len(group)
+        groups = [list(group) for _, group in groupby(range(len(inputs)), lambda number: (start + number) // size)]
+        sequences = []
+        for first, *_ in groups:
+            with located(f"example {first // size} of the batch"):
+                sequences.append(
+                    encode_question(self.processor, self._example_of(inputs[first]), self.chat_template_kwargs)
+                )
+        distinct = zip(self._with_cached_features(sequences), groups, strict=True)
+        prompts = [prompt for prompt, group in distinct for _ in group]
         self._rows, self._prompts = inputs, prompts
         batch = super()._generate_and_score_completions([{"prompt": row["prompt"]} for row in inputs])
         return batch | {"prompts": prompts}  # TRL shuffles and splits a list with the tensors.
