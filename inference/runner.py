@@ -113,6 +113,9 @@ class Runner:
                 failure = None if is_out_of_memory(error) else error
             clear_device_cache(garbage_collection=True)  # Only here has the traceback let go of the tensors.
             if len(batch) == 1:
+                if self.backend.is_stock and type(failure) is ValueError and len(modalities_of([request.prompt])) > 1:
+                    kinds = " and ".join(sorted(modalities_of([request.prompt])))
+                    failure = InputError(f"transformers' model fails on {kinds} together ({failure}). Use one kind.")
                 remedy = "Use fewer or smaller images and frames, or quantize the model."
                 request.fail(failure or InputError(f"its {tokens:,} tokens run out of memory, even alone. {remedy}"))
             elif failure:

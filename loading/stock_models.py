@@ -1,6 +1,7 @@
 """Loading a checkpoint of no family into transformers' own class. No code from the hub runs."""
 
 import warnings
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -8,7 +9,6 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import (
     CONFIG_MAPPING,
-    AutoModelForImageTextToText,
     BitsAndBytesConfig,
     PreTrainedConfig,
     PreTrainedModel,
@@ -16,7 +16,7 @@ from transformers import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from ..modeling.backends.base import Backend
-from ..modeling.backends.choice import backend_of, empty_model
+from ..modeling.backends.choice import auto_class_of, backend_of, empty_model
 from ..modeling.backends.parts import holds
 from ..modeling.backends.stock import keep_4bit_layout
 from ..modeling.core.adapters import AdapterMixin
@@ -60,7 +60,7 @@ def _without_hub_kernels(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def load_stock_model(
-    name: str, adapter: str | None, config: PreTrainedConfig, modalities: Any = None, **options: Any
+    name: str, adapter: str | None, config: PreTrainedConfig, modalities: Sequence[str] | None = None, **options: Any
 ) -> PreTrainedModel:
     """The model `name` with `adapter` inside it. `options` go to `from_pretrained`."""
     with located(f"checkpoint {name!r}"):
@@ -74,7 +74,7 @@ def load_stock_model(
         _keep_to_decoder(quantization, empty)
     options |= {"config": config, "trust_remote_code": False, "use_kernels": False, "output_loading_info": True}
     try:
-        model, report = AutoModelForImageTextToText.from_pretrained(name, **options)
+        model, report = auto_class_of(config).from_pretrained(name, **options)
     except (FileNotFoundError, SafetensorError) as error:
         raise CheckpointError(f"checkpoint {name!r}: a file is missing or damaged ({error}). {_REMEDY}") from error
     if missing := sorted(report["missing_keys"]):
@@ -91,11 +91,11 @@ def load_stock_model(
 def load_stock_adapter(model: Any, adapter: str) -> None:
     """As for our families, weights that match nothing are refused, and `get_peft_model` continues the adapter."""
     if not isinstance(model, AdapterMixin):
-        model.__class__ = derive(type(model), AdapterMixin, type(model))  # type: ignore[arg-type]
+        model.__class__ = derive(type(model), AdapterMixin, type(model))
     model.load_adapter(adapter)
 
 
-def _require_all_encoders(backend: Backend, modalities: Any) -> None:
+def _require_all_encoders(backend: Backend, modalities: Sequence[str]) -> None:
     """transformers' classes build every encoder. Images and videos share one."""
     present = list(backend.modalities)
     is_known = isinstance(modalities, list | tuple | set) and all(modality in present for modality in modalities)

@@ -91,10 +91,6 @@ class Backend(ABC):
     def selects_labels(self) -> bool:
         """Whether `loss` runs the head on the labelled positions only."""
 
-    @abstractmethod
-    def require_packing(self) -> None:
-        """Refuse a model in which packed examples might attend to each other."""
-
     # Running it.
 
     @property

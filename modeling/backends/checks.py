@@ -33,6 +33,7 @@ _MASKED = -1e4  # A model gives lower logits only to tokens that it forbids.
 _SIZES = ((64, 64), (96, 48), (256, 32), (32, 320))
 _GENERATE = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "use_cache": True}
 _GENERATE |= {"disable_compile": True, "output_logits": True, "return_dict_in_generate": True}
+_GREETING: list[object] = ["Hi."]
 _QUESTIONS = ("What is this?", "Please say in a few plain words what else there is to notice in this one.")
 
 
@@ -158,7 +159,7 @@ def batches(backend: Backend, samples: Samples, *others: Samples) -> bool:
 
     With `others`, each prompt has media of another modality.
     """
-    turns = [kind.turns[0] for kind in (samples, *others)] if others else [["Hi."], *samples.turns]
+    turns = [kind.turns[0] for kind in (samples, *others)] if others else [_GREETING, *samples.turns]
     prompts = [samples.encode(turn) for turn in turns]
     together = zip(prompts, _generate(backend, samples, prompts)[0], strict=True)
     return all(Reference.of(backend, samples, prompt).agrees(logits) for prompt, logits in together)
@@ -188,7 +189,7 @@ def cache(backend: Backend, samples: Samples) -> bool:
         kept = _generate(backend, samples, [start], steps, **inputs)[1]
         if steps > 1:
             kept.crop(1 - steps)
-    _generate(backend, samples, [samples.encode(["Hi."])], 1)
+    _generate(backend, samples, [samples.encode(_GREETING)], 1)
     whole, inputs = backend.resume(processor, prompt, replaced, known, kept)
     return Reference.of(backend, samples, prompt).agrees(_generate(backend, samples, [whole], **inputs)[0][0])
 

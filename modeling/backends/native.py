@@ -60,9 +60,6 @@ class NativeBackend(Backend):
     def selects_labels(self) -> bool:
         return True
 
-    def require_packing(self) -> None:
-        """The model tells packed examples apart by their positions."""
-
     def loss(self, model: nn.Module, /, **inputs: Any) -> ModelOutput:
         return model(**inputs | {"skip_logits": True})
 

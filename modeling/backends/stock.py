@@ -118,7 +118,8 @@ class StockBackend(Backend):
         return frozenset(self.main_inputs.values() if is_safe else ())
 
     def takes_batches(self, processor: MultimodalProcessor, modalities: Collection[str]) -> bool:
-        is_safe = self._all_shown(checks.batches, processor, modalities)
+        # A check runs the model without PEFT's wrapper, and so without virtual tokens.
+        is_safe = not reads_whole_prompt(self.wrapper) and self._all_shown(checks.batches, processor, modalities)
         return is_safe and (len(modalities) < 2 or self._shown_with(checks.batches, processor, sorted(modalities)))
 
     def reuses_cache(self, processor: MultimodalProcessor, modalities: Collection[str]) -> bool:
@@ -128,11 +129,6 @@ class StockBackend(Backend):
         if reads_whole_prompt(self.wrapper):  # PEFT's virtual tokens would move the positions.
             return False
         return self._is_shown("Running the head on labels only", checks.head)
-
-    def require_packing(self) -> None:
-        raise InputError(
-            f"packing is not shown to keep examples apart in transformers' {type(self.model).__name__}. Turn it off."
-        )
 
     def _all_shown(
         self, check: Check, processor: MultimodalProcessor, modalities: Collection[str], may_check: bool = True

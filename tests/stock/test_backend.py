@@ -84,11 +84,6 @@ def test_other_models_are_refused_by_name():
             backend_of(model)
 
 
-def test_packing_is_refused_by_name(stock_checkpoints):
-    with pytest.raises(InputError, match=r"packing .* Qwen3VLForConditionalGeneration"):
-        backend_of(stock_checkpoints("qwen3_vl").model).require_packing()
-
-
 # The loss.
 
 

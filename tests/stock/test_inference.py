@@ -3,6 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from itertools import zip_longest
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from polyvlm import Chat, InputError
 from polyvlm.cli.main import main
 from polyvlm.processors.conversion import as_multimodal
 
-from ..helpers import assert_close, count_calls, encode, image, pil_image, read_lines, reply, user, video
+from ..helpers import assert_close, count_calls, encode, image, pil_image, read_lines, reply, user, video, write_video
 from .tiny import WITH_VIDEO
 
 pytestmark = pytest.mark.filterwarnings("error:(?!.*image and video .* Glm4v).*failed a check")
@@ -142,6 +143,15 @@ def test_modes_with_a_cache_of_their_own(stock_checkpoints, mode):
         send_and_compare(stock, chat, [image(40, 50, turn), "And?"], **mode if turn else {})
 
 
+@pytest.mark.slow
+def test_media_that_a_model_cannot_combine_fail_only_their_example(stock_checkpoints):
+    stock = stock_checkpoints("glm4v")
+    chats = [[user(image(40, 50), video(4), "And?")], CHATS[0]]
+    mixed, other = polyvlm.predict(stock.model, stock.processor, chats, **EIGHT)
+    assert "fails on image and video together" in mixed.error
+    assert other.text == plain_text(stock, CHATS[0])
+
+
 def test_schemas_and_choices(stock):
     labels = polyvlm.predict(stock.model, stock.processor, CHATS[:2], choices=["cat", "dog"])
     assert all(label.text in ("cat", "dog") for label in labels)
@@ -159,13 +169,18 @@ def test_a_reply_ends_with_its_turn_although_the_generation_config_lacks_that_to
     assert chat.finish_reason == "stop"
 
 
-def test_the_server(stock):
+def test_the_server(stock, tmp_path):
     openai = pytest.importorskip("openai")
     from ..serving.common import about, ask, png, serving, text
 
     with serving(stock.folder) as client:
         expected = plain_text(stock, [user({"type": "image", "image": polyvlm.load_image(png())}, "What is this?")])
         assert [text(client, about(png()), stream=stream, max_tokens=8) for stream in (False, True)] == [expected] * 2
+        if stock.name in WITH_VIDEO:
+            clip = Path(write_video(tmp_path / "a.mp4", 6, 3))
+            chat = Chat(stock.model, stock.processor)
+            expected = chat.send([{"type": "video", "path": clip}, "What is this?"], **EIGHT)
+            assert text(client, about(clip.read_bytes(), "video"), max_tokens=8) == expected
         if "audio" not in client.engine.modalities:
             with pytest.raises(openai.BadRequestError, match="takes no audio"):
                 ask(client, about(b"RIFF", "audio"))

@@ -15,6 +15,7 @@ from polyvlm import InputError
 from polyvlm.loading.registry import CONFIGS
 from polyvlm.modeling.backends.choice import backend_of
 from polyvlm.processors.core.task import Task
+from polyvlm.training.lora import continued_config
 
 from ..helpers import assert_close, image, read_json, user
 
@@ -72,6 +73,15 @@ def test_an_adapter_loads_on_its_base_with_its_task(stock, tmp_path):
     assert list(next(predictions)) == list(next(predictions))
     model.disable_adapters()
     assert_close(model(**inputs).logits, stock.model(**inputs).logits)
+
+
+def test_a_loaded_adapter_is_kept_when_it_is_wrapped_for_training(qwen, tmp_path):
+    adapted, inputs = adapt(qwen.load()).eval(), qwen.inputs(QUESTION)
+    adapted.save_pretrained(tmp_path)
+    model, _ = polyvlm.load(tmp_path)
+    with pytest.warns(UserWarning, match="PEFT|peft_config"):
+        continued = get_peft_model(model, continued_config(model.loaded_adapter))
+    assert_close(continued(**inputs).logits, adapted(**inputs).logits)
 
 
 def test_an_adapter_for_another_model_is_refused(qwen, stock_checkpoints, tmp_path):
