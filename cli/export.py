@@ -20,7 +20,10 @@ def export(
     ] = None,
     code: Annotated[
         Literal["bundled", "base"],
-        Option(help="'bundled' adds the code to load it without polyvlm. 'base' keeps the base's layout, for vLLM."),
+        Option(
+            help="'bundled' adds the code to load it without polyvlm. 'base' keeps the base's layout, for vLLM. "
+            "transformers' own models need no code, and get none."
+        ),
     ] = "bundled",
     push: Annotated[str | None, Option(metavar="REPO", help="Upload to this repository on the hub.")] = None,
     public: Annotated[

@@ -11,7 +11,7 @@ from ..modeling.patches import use_family_quantizers
 from ..modeling.quantization.plan import needs_family_quantizers
 from ..processors.core.processor import MultimodalProcessor
 from .flatten import PACKAGE, flat_name, flatten, notice
-from .json_files import read_object, write_object
+from .json_files import read_object, without_auto_maps, write_object
 from .model_files import CONFIG, PROCESSOR_CONFIGS
 
 # transformers imports each file that an `auto_map` names into a package of its own, so they all name this one.
@@ -82,10 +82,4 @@ def write_bundle(model: MultimodalForCausalLM, processor: MultimodalProcessor, o
     for file, readers in _READERS.items():
         if (out / file).is_file():
             auto_map = {name: names[name] for name in readers if name in names}
-            write_object(out / file, _without_auto_maps(read_object(out / file)) | {"auto_map": auto_map})
-
-
-def _without_auto_maps(content: dict[str, Any]) -> dict[str, Any]:
-    """`content` without references to the authors' code, which a bundled export does not hold."""
-    kept = {key: value for key, value in content.items() if key != "auto_map"}
-    return {key: _without_auto_maps(value) if isinstance(value, dict) else value for key, value in kept.items()}
+            write_object(out / file, without_auto_maps(read_object(out / file)) | {"auto_map": auto_map})

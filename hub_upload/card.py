@@ -9,12 +9,13 @@ from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
-from ..processors.core.task import TASK_FILE, Task
+from ..processors.core.processor import MultimodalProcessor
+from ..processors.core.task import TASK_FILE
 from .engines import Instruction
 from .flatten import PACKAGE
 from .model_files import CARD
 from .privacy import is_hub_id, scrub, without_secrets
-from .snippet import snippet
+from .snippet import Layout, snippet
 from .source import TRAINER_TAG, SourceModel, has_tag, read_card_data
 from .training_facts import eval_results, training_results, training_settings
 from .weights import WeightPlan
@@ -29,8 +30,9 @@ class Usage:
     """How the card says to use the model."""
 
     name: str  # What the snippet loads: the repository, or else the folder.
-    bundled: bool
-    task: Task
+    layout: Layout
+    processor: MultimodalProcessor
+    modalities: list[str]  # Those that the model takes.
     media: list[str]  # The modalities of the media in the snippet.
     instructions: list[Instruction]  # For other programs.
 
@@ -38,15 +40,16 @@ class Usage:
 def write_card(source: SourceModel, weights: WeightPlan, usage: Usage, rounding: float | None, out: Path) -> None:
     """`rounding` is the export's error as a share of the update, if the check measured it."""
     data = _metadata(source, weights, without_secrets(usage.name))
+    bundled = usage.layout == "bundled"
     sections = [
         f"---\n{data.to_yaml()}\n---",
         f"# {_code(usage.name)}",
-        _summary(source, weights, data.base_model),
+        _summary(source, weights, usage.modalities, data.base_model),
         _usage(usage),
         _other_programs(usage),
         _training(source),
-        _limits(source, weights, usage.bundled, rounding),
-        _licence(data, usage.bundled),
+        _limits(source, weights, bundled, rounding),
+        _licence(data, bundled),
     ]
     ModelCard("\n\n".join(filter(None, sections)) + "\n").save(out / CARD)
 
@@ -97,8 +100,8 @@ def _code(value: object) -> str:
     return f"{fence} {text} {fence}" if "`" in text or not text else f"`{text}`"
 
 
-def _summary(source: SourceModel, weights: WeightPlan, parents: object) -> str:
-    *others, last = ["text", *(_MEDIA[modality] for modality in weights.config.loaded_modalities)]
+def _summary(source: SourceModel, weights: WeightPlan, modalities: list[str], parents: object) -> str:
+    *others, last = ["text", *(_MEDIA[modality] for modality in modalities)]
     takes = f"{', '.join(others)} and {last}" if others else last
     text = f"This `{weights.config.model_type}` model takes {takes}, and answers in text."
     if source.is_adapter:
@@ -109,20 +112,27 @@ def _summary(source: SourceModel, weights: WeightPlan, parents: object) -> str:
 
 
 def _usage(usage: Usage) -> str:
-    if usage.bundled:
+    if usage.layout == "bundled":
         needs = (
             f"The code is in this repository. It needs Python 3.11, torch, torchvision, Pillow and transformers 5 "
             f"(it was exported with {version('transformers')}). Video and audio files need `av`, PDFs `pypdfium2`, "
             "and a SentencePiece tokenizer `sentencepiece`."
         )
+    elif usage.layout == "stock":
+        needs = (
+            f"It runs in transformers' own classes (it was exported with {version('transformers')}), which need "
+            "`torchcodec` for video files and `librosa` for audio files."
+        )
     else:
         needs = f"The files are laid out like the base model's, for the programs that serve that. With {PACKAGE}:"
-    task, program = usage.task, snippet(without_secrets(usage.name), usage.bundled, usage.task, usage.media)
+    task = usage.processor.task
+    program = snippet(without_secrets(usage.name), usage.layout, usage.processor, usage.media)
     paragraphs = ["## Use", needs, f"```python\n{program}\n```"]
     if task.prompt_prefix:
         paragraphs.append("Write your own question in the last line of the text, and keep what stands before it.")
     if options := scrub({name: value for name, value in task.processor_kwargs.items() if name != "chat_template"}):
-        paragraphs.append(f"The processor applies the options of the training, from `{TASK_FILE}`: {_code(options)}.")
+        place = "its own files and the arguments above" if usage.layout == "stock" else f"`{TASK_FILE}`"
+        paragraphs.append(f"The processor applies the options of the training, from {place}: {_code(options)}.")
     for kind, constraint in (("follow this JSON schema", task.schema), ("are one of these choices", task.choices)):
         if constraint is not None:
             paragraphs += [
@@ -136,7 +146,7 @@ def _other_programs(usage: Usage) -> str:
     if not usage.instructions:
         return ""
     paragraphs = ["## Other programs"]
-    if usage.task:
+    if usage.processor.task:
         paragraphs.append(f"They do not read `{TASK_FILE}`, so send them the same messages as above.")
     for text, code in usage.instructions:
         paragraphs += [f"{text}:", "\n".join(f"    {line}" for line in code.splitlines())]

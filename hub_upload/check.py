@@ -12,11 +12,14 @@ from pathlib import Path
 import psutil
 import torch
 
+from ..modeling.backends.choice import backend_of
 from ..processors.core.task import Task
 from ..utils.errors import InputError
 from . import reload
+from .engines import text_options
 from .reload import Distances, Job
 from .side_files import processor_folders
+from .snippet import Layout
 from .source import SourceModel
 from .tensors import has_weights, total_size
 from .weights import SIXTEEN_BITS, WeightPlan
@@ -30,7 +33,7 @@ _HEADROOM = 1.2
 _SKIP = "To export without the check, pass `--no-check`."
 
 
-def plan_check(source: SourceModel, weights: WeightPlan, bundled: bool, task: Task) -> Job:
+def plan_check(source: SourceModel, weights: WeightPlan, layout: Layout, task: Task, modalities: list[str]) -> Job:
     """The job for `reload`, without the export's folder. It runs in float32 if the model fits in memory that way."""
     parameters = sum(weight.numel() for weight in weights.model.parameters())
     needs = {name: _HEADROOM * parameters * getattr(torch, name).itemsize for name in TOLERANCES}
@@ -43,14 +46,14 @@ def plan_check(source: SourceModel, weights: WeightPlan, bundled: bool, task: Ta
             f"checking the export needs {math.ceil(min(needs.values()) / 1e9)} GB of memory, and {free / 1e9:.0f} GB "
             f"are free. {_SKIP}"
         )
-    dtypes = {slot.name: weights.tensors[name].dtype for name, slot in weights.slots.items()}
-    dtypes = {head: dtypes[table] for head, table in weights.model.all_tied_weights_keys.items()} | dtypes
+    dtypes = weights.stored_dtypes()
     rounded = {name: str(stored).removeprefix("torch.") for name, stored in dtypes.items() if stored in SIXTEEN_BITS}
     processor, tokenizer = processor_folders(source)
     # Unless it is rounded, a full model is copied bit for bit, and its update need not be measured.
     base = source.base if weights.rounded_to and not source.is_adapter else None
     return {
-        "bundled": bundled,
+        "bundled": layout == "bundled",
+        "stock": layout == "stock",
         "dtype": dtype,
         "weights": str(source.weights),
         "adapter": str(source.files.folder) if source.is_adapter else None,
@@ -58,9 +61,10 @@ def plan_check(source: SourceModel, weights: WeightPlan, bundled: bool, task: Ta
         "processor": str(processor),
         "tokenizer": str(tokenizer) if tokenizer else None,
         "task": asdict(task),
+        "text_options": text_options(task),
         "dequantized": weights.dequantized,
         "vocab_size": weights.config.get_text_config().vocab_size,
-        "modalities": list(weights.model.config.loaded_modalities),
+        "modalities": [modality for modality in backend_of(weights.model).modalities if modality in modalities],
         "rounded": rounded if weights.rounded_to else {},
     }
 

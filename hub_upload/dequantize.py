@@ -46,6 +46,8 @@ def dequantize(tensors: Mapping[str, LazyTensor], config: PreTrainedConfig) -> d
         else:
             continue
         result[name] = replace(weight, dtype=dtype, shape=shape, load=load, may_round=not is_exact)
+    if left := [name for name, tensor in result.items() if tensor.dtype == torch.float8_e4m3fn]:  # Fused experts.
+        raise InputError(f"`{left[0]}` is quantized in a form that cannot be restored. {_REMEDY}")
     return result
 
 

@@ -16,9 +16,13 @@ import torch
 from transformers import PreTrainedConfig
 
 from ..processors.core.options import AUDIO_FLAGS, TEXT_OPTIONS, VIDEO_OPTIONS
-from ..processors.core.processor import MultimodalProcessor
+from ..processors.core.processor import MAX_FRAMES, MultimodalProcessor
+from ..processors.core.task import Task
+from ..processors.stock.options import replaced_settings
+from ..processors.stock.processor import StockProcessor
 from ..utils.checkpoint_files import without_nones
 from .json_files import read_object, write_object
+from .model_files import GENERATION_CONFIG, SETTINGS, TEMPLATES, find_files
 
 # polyvlm's processors apply the task themselves and define this variable, so that an argument can override the task.
 _TASK_LINE_START = "{% if task_applied is not defined %}"
@@ -70,17 +74,45 @@ def _template_variables(processor: MultimodalProcessor) -> dict[str, Any]:
 
 def write_image_settings(processor: MultimodalProcessor, saved: MultimodalProcessor, out: Path) -> None:
     """Make the task's image options the defaults of the files in `out`, from which `saved` was read without them."""
-    if not (options := _image_options(processor)):
-        return
-    before = saved.to_dict()  # SmolVLM's number of tokens per tile follows from the options.
+    options = _image_options(processor)
+    before = saved.to_dict()  # SmolVLM's tokens per tile and SmolVLM2's video settings follow from the options.
     derived = {key: value for key, value in processor.to_dict().items() if key in before and value != before[key]}
     derived.pop("image_processor", None)
-    if settings := read_object(out / "preprocessor_config.json"):
+    if options and (settings := read_object(out / "preprocessor_config.json")):
         write_object(out / "preprocessor_config.json", settings | options)
-    if settings := read_object(out / "processor_config.json"):
+    if (options or derived) and (settings := read_object(out / "processor_config.json")):
         if "image_processor" in settings:
             derived["image_processor"] = settings["image_processor"] | options
         write_object(out / "processor_config.json", settings | derived)
+
+
+def write_stock_files(processor: StockProcessor, out: Path) -> None:
+    """Make transformers' own classes ask the model in `out`, and stop its replies, as `processor` does."""
+    # A stock processor does not look for its template in the tokenizer's config.
+    if replaced_settings(processor.stock, processor.configured()) or not find_files(out, TEMPLATES):
+        for name in find_files(out, SETTINGS, TEMPLATES):
+            (out / name).unlink()
+        processor.save_pretrained(out)
+    settings = read_object(out / GENERATION_CONFIG)
+    stated = settings.get("eos_token_id")
+    if processor.stop_ids != (stated if isinstance(stated, list) else [stated]):
+        padding = {"pad_token_id": processor.padding_id}
+        write_object(out / GENERATION_CONFIG, padding | settings | {"eos_token_id": processor.stop_ids})
+
+
+def stock_keywords(processor: StockProcessor, media: list[str]) -> dict[str, Any]:
+    """The arguments of `apply_chat_template` for the part of the task that no file of transformers holds."""
+    task, keywords = processor.task, {}
+    if "video" in media and any(map(task.processor_kwargs.get, AUDIO_FLAGS)):
+        keywords["load_audio_from_video"] = True
+    control = processor.text_encoder().control
+    if any(control.search(text) for text in (task.system, task.prompt, task.prompt_prefix) if text):
+        keywords["sanitize_control_tokens"] = True
+    return keywords | ({"processor_kwargs": options} if (options := text_options(task)) else {})
+
+
+def text_options(task: Task) -> dict[str, Any]:
+    return {name: value for name, value in task.processor_kwargs.items() if name in TEXT_OPTIONS}
 
 
 def _image_options(processor: MultimodalProcessor) -> dict[str, Any]:
@@ -92,14 +124,21 @@ def _image_options(processor: MultimodalProcessor) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in known}
 
 
-def instructions(processor: MultimodalProcessor, model: str, config: PreTrainedConfig) -> list[Instruction]:
-    """How to ask `model` in vLLM and in transformers as its task says."""
+def instructions(
+    processor: MultimodalProcessor, model: str, config: PreTrainedConfig, media: list[str]
+) -> list[Instruction]:
+    """How to ask `model` in vLLM and in transformers as its task says. `media` are the modalities of its examples."""
     task, (template, _, options) = processor.task, processor.sort_arguments()
     images, variables = _image_options(processor), _template_variables(processor)
     frames = {name: options[name] for name in VIDEO_OPTIONS if name in options}
     hears = any(map(options.get, AUDIO_FLAGS))
-    text_options = {name: value for name, value in task.processor_kwargs.items() if name in TEXT_OPTIONS}
-    keywords = images | frames | text_options | variables | ({"load_audio_from_video": True} if hears else {})
+    is_stock = isinstance(processor, StockProcessor)
+    if isinstance(processor, StockProcessor):  # Its files hold the options for images and videos.
+        keywords, others = stock_keywords(processor, media), {}
+    else:
+        keywords = images | frames | text_options(task) | variables
+        keywords |= {"load_audio_from_video": True} if hears else {}
+        others = {name: options[name] for name in options if name not in (*images, *VIDEO_OPTIONS, *AUDIO_FLAGS)}
 
     if template.reads("thinking_mode"):  # vLLM writes DeepSeek's prompt itself, and thinks unless it is told not to.
         thinks = variables.get("thinking_mode") == "thinking" or bool(variables.get("thinking"))
@@ -112,7 +151,7 @@ def instructions(processor: MultimodalProcessor, model: str, config: PreTrainedC
         "--default-chat-template-kwargs": variables,
     }
     command = ["vllm", "serve", model]
-    if hasattr(config, "auto_map"):
+    if hasattr(config, "auto_map") and not is_stock:
         command.append("--trust-remote-code")
     if config.dtype == torch.float32:  # By default vLLM would round the weights to 16 bits.
         command += ["--dtype", "float32"]
@@ -124,13 +163,20 @@ def instructions(processor: MultimodalProcessor, model: str, config: PreTrainedC
             Instruction("To constrain its replies, add to each request", _json({"structured_outputs": constraint}))
         )
     if keywords:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in keywords.items())
-        found.append(Instruction("With transformers' or the authors' processor, pass `apply_chat_template`", arguments))
-    if others := {name: options[name] for name in options if name not in (*images, *VIDEO_OPTIONS, *AUDIO_FLAGS)}:
+        whose = "transformers'" if is_stock else "transformers' or the authors'"
+        found.append(Instruction(f"With {whose} processor, pass `apply_chat_template`", as_arguments(keywords)))
+    if is_stock and "video" in media and not frames and not processor.video_processor.do_sample_frames:
+        text = f"transformers would take all frames of a video. For one with over {MAX_FRAMES}, as in training, pass it"
+        found.append(Instruction(text, as_arguments({"processor_kwargs": {"num_frames": MAX_FRAMES}})))
+    if others:
         found.append(
             Instruction("Neither has a counterpart of these options, so inputs can differ there", _json(others))
         )
     return found
+
+
+def as_arguments(keywords: Mapping[str, object]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in keywords.items())
 
 
 def _json(value: Mapping[str, object]) -> str:

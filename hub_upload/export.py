@@ -12,17 +12,19 @@ from typing import Literal
 import torch
 
 from ..loading.load import parse_dtype
+from ..modeling.backends.choice import backend_of
 from ..processors.core.processor import MultimodalProcessor
+from ..processors.stock.processor import StockProcessor
 from ..utils.errors import InputError, printable, require_flag, writing
 from .bundle import write_bundle
 from .card import Usage, write_card
 from .check import UPDATE_TOLERANCE, plan_check, run_check
-from .engines import instructions, write_image_settings, write_template
+from .engines import instructions, write_image_settings, write_stock_files, write_template
 from .manifest import Manifest
 from .model_files import CONFIG, EDITABLE, LOADED, find_code, matching, named_code
 from .push import require_repo_id, upload
-from .side_files import read_processor, with_source_task, write_side_files
-from .snippet import example_media
+from .side_files import read_processor, scrub_configs, with_source_task, write_side_files
+from .snippet import Layout, example_media
 from .source import SourceModel, find_source
 from .staging import REPEAT, require_free, staged
 from .tensors import total_size, write_tensors
@@ -51,6 +53,7 @@ def export(
         source: A checkpoint, a hub id, a LoRA adapter (which is merged) or a training folder.
         out: The folder to make. Without it, `source` is an earlier export, which `push` uploads as it is.
         code: With "bundled" the folder loads without polyvlm, and with "base" it has the base model's layout.
+            One of transformers' own models needs no code, and gets none either way.
         base_model: What `source` was trained from, where it names nothing or the wrong model.
         dtype: The type to cast the weights to. "auto" keeps an adapter's update by storing the merged weights in
             float32, and keeps the type of every other tensor.
@@ -82,7 +85,7 @@ def export(
         require_free(folder, overwrite, model.inputs())
         weights = WeightPlan(model, precision, complete=not bundled)
         with staged(folder, overwrite) as draft:
-            _write(model, weights, draft, push or folder.name, bundled, check, progress)
+            _write(model, weights, draft, push or folder.name, "stock" if weights.is_stock else code, check, progress)
     elif push is None or code != "bundled" or base_model is not None or precision is not None:
         raise InputError("name the folder to write as OUT. Without it, `--push` uploads an earlier export as it is.")
     if push is not None:
@@ -92,13 +95,15 @@ def export(
 
 
 def _write(
-    source: SourceModel, weights: WeightPlan, draft: Path, name: str, bundled: bool, check: bool, progress: Progress
+    source: SourceModel, weights: WeightPlan, draft: Path, name: str, layout: Layout, check: bool, progress: Progress
 ) -> None:
     """Write the whole export to `draft`. Its card loads it as `name`."""
     _require_room(draft, total_size(weights.tensors))
     with writing("the export", REPEAT):
-        processor = _write_processor(source, weights, draft, bundled)
-    job = plan_check(source, weights, bundled, processor.task) if check else None
+        processor = _write_processor(source, weights, draft, layout)
+    loaded = backend_of(weights.model).modalities if weights.is_stock else weights.config.loaded_modalities
+    modalities = [modality for modality in loaded if modality in processor.markers]
+    job = plan_check(source, weights, layout, processor.task, modalities) if check else None
     for line in filter(None, [processor.task.describe(), _describe_left_out(source, draft), weights.describe_size()]):
         progress(line)
     if source.trained_quantized:
@@ -116,27 +121,30 @@ def _write(
     if weights.rounded_to:
         _warn_of_rounding(weights.rounded_to, share)
 
-    media = example_media(source, processor.task, weights.config)
-    advice = [] if bundled else instructions(processor, name, weights.config)
+    media = example_media(source, processor.task, modalities)
+    advice = [] if layout == "bundled" else instructions(processor, name, weights.config, media)
     with writing("the export", REPEAT):
-        write_card(source, weights, Usage(name, bundled, processor.task, media, advice), share, draft)
+        write_card(source, weights, Usage(name, layout, processor, modalities, media, advice), share, draft)
         Manifest.of_new_export(draft, media).write(draft)
     for text, code in advice:
         progress(printable(f"{text}: {code}"))
 
 
-def _write_processor(source: SourceModel, weights: WeightPlan, draft: Path, bundled: bool) -> MultimodalProcessor:
+def _write_processor(source: SourceModel, weights: WeightPlan, draft: Path, layout: Layout) -> MultimodalProcessor:
     """Write everything but the weights and the card, and return the processor with its task."""
-    write_side_files(source, weights.changed_config(), draft, base_layout=not bundled)
+    write_side_files(source, weights.changed_config(), draft, with_code=layout == "base")
     saved = read_processor(draft, source.files.hub_id or source.files.folder)
     processor = with_source_task(saved, source)
     processor.task.save_pretrained(draft)
     # Without `trust_remote_code`, `AutoProcessor` gives transformers' own class for SmolVLM even beside polyvlm.
-    for_other_programs = not bundled or processor.stock_class is not None
-    write_template(processor, draft, with_task=for_other_programs)
-    if for_other_programs:
+    for_other_programs = layout != "bundled" or processor.stock_class is not None
+    if isinstance(processor, StockProcessor):
+        write_stock_files(processor, draft)
+    elif for_other_programs:
         write_image_settings(processor, saved, draft)
-    if bundled:
+    write_template(processor, draft, with_task=for_other_programs)
+    scrub_configs(draft, with_code=layout == "base")
+    if layout == "bundled":
         write_bundle(weights.model, processor, draft)
     elif missing := sorted(named_code(draft / CONFIG) - find_code(draft)):
         warnings.warn(

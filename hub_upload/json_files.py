@@ -21,5 +21,11 @@ def read_object(path: Path) -> dict[str, Any]:
     return content
 
 
+def without_auto_maps(content: dict[str, Any]) -> dict[str, Any]:
+    """`content` without references to the authors' code, for an export that does not hold it."""
+    kept = {key: value for key, value in content.items() if key != "auto_map"}
+    return {key: without_auto_maps(value) if isinstance(value, dict) else value for key, value in kept.items()}
+
+
 def write_object(path: Path, content: Mapping[str, object]) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8", newline="\n")

@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from transformers import PreTrainedModel
 
 from ..modeling.core.adapters import vocabulary_of
-from ..modeling.core.causal_lm import MultimodalForCausalLM
 from ..modeling.layers.names import Slot, renamer
 from ..utils.errors import InputError
 from .json_files import read_object
 from .model_files import ADAPTER_CONFIG
 
+MERGE_WITH_PEFT = "Merge it with PEFT's `merge_and_unload`, save that model and export it."
 _LAYER_KEY = re.compile(
     r"(?P<layer>(?P<module>.+?)(\.base_layer)*)\.(?P<role>lora_[AB]\.(weight|bias)|lora_embedding_[AB]"
     r"|lora_magnitude_vector|token_adapter\.trainable_tokens_delta)"
@@ -29,7 +30,7 @@ _KNOWN_OPTIONS = {
     *("modules_to_save", "trainable_token_indices", "ensure_weight_tying", "init_lora_weights"),
     # The saved tensors show what these did.
     *("r", "rank_pattern", "bias", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    # These do not change what a trained adapter computes in our models.
+    # These do not change what a trained adapter computes in a chat model.
     *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
     *("inference_mode", "lora_dropout", "fan_in_fan_out", "eva_config", "megatron_core", "qalora_group_size"),
     "runtime_config",
@@ -75,16 +76,23 @@ class Change:
         return max(before, *(index + 1 for index in self.rows[0])) if self.rows else before
 
 
+def head_and_embeddings(model: PreTrainedModel) -> tuple[str, str]:
+    """The names of those two weights."""
+    names = {module: f"{name}.weight" for name, module in model.named_modules()}
+    return names[model.get_output_embeddings()], names[model.get_input_embeddings()]
+
+
 class Adapter:
     """A saved adapter. `changes` maps the names of `model`'s tensors to their changes; `model` needs no weights."""
 
-    def __init__(self, folder: Path, model: MultimodalForCausalLM) -> None:
+    def __init__(self, folder: Path, model: PreTrainedModel) -> None:
         self.settings = read_object(folder / ADAPTER_CONFIG)
         _require_known_variant(self.settings)
         self.changes: dict[str, Change] = defaultdict(Change)
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-        self._rename = renamer(model, further=model.adapter_names)
-        [self._tables] = model._tied_weights_keys.items()
+        self._rename = renamer(model, further=getattr(model, "adapter_names", ()))
+        self._tables = head_and_embeddings(model)
+        self._transposed = {name for name, module in model.named_modules() if getattr(module, "is_transposed", False)}
         layers: dict[tuple[str, str], dict[str, torch.Tensor]] = defaultdict(dict)
         weights = _read_weights(folder)
         vocabulary_of(model.config, weights, self.settings)  # It refuses new tokens that have no weights.
@@ -141,6 +149,8 @@ class Adapter:
         shape, change = self._shapes[name], self.changes[name]
         if not name.endswith(".weight") and len(shape) == 3:
             up, down = up.unflatten(1, (-1, shape[0])).permute(2, 0, 1), down.unflatten(0, (shape[0], -1))
+            if self._is_transposed(name):
+                up, down = down.mT, up.mT
         change.factors, change.scaling = (up, down), self._scaling(target, rank=up.shape[-1])
         if self.settings.get("use_dora"):
             if "lora_magnitude_vector" not in tensors:
@@ -156,13 +166,18 @@ class Adapter:
         patterns = self.settings.get("target_parameters") or ()
         parameters = [f"{module}.{pattern.rpartition('.')[2]}" for pattern in patterns]
         for target in filter(self._is_targeted, dict.fromkeys(parameters)):
-            if self._shapes.get(self._rename(target), ())[-2:] == (len(up), down.shape[1]):
-                return target, self._rename(target)
+            name, shape = self._rename(target), (len(up), down.shape[1])
+            if self._shapes.get(name, ())[-2:] == (shape[::-1] if self._is_transposed(name) else shape):
+                return target, name
         name = self._find(f"{module}.weight")
         rows, *other_axes = self._shapes[name]
         if (rows, math.prod(other_axes), len(down)) != (len(up), down.shape[1], up.shape[1]):
             raise _mismatch(module, f"is for a weight of {len(up)} by {down.shape[1]}, not {tuple(self._shapes[name])}")
         return module, name
+
+    def _is_transposed(self, name: str) -> bool:
+        """Whether these fused experts have their inputs' axis before their outputs'."""
+        return name.rpartition(".")[0] in self._transposed
 
     def _is_targeted(self, parameter: str) -> bool:
         return any(f".{parameter}".endswith(f".{pattern}") for pattern in self.settings["target_parameters"])
@@ -185,7 +200,7 @@ def _require_known_variant(settings: dict[str, Any]) -> None:
         cause = f"sets `{unknown[0]}`, which an export cannot merge"
     else:
         return
-    raise InputError(f"the adapter {cause}. Merge it with PEFT's `merge_and_unload`, save that model and export it.")
+    raise InputError(f"the adapter {cause}. {MERGE_WITH_PEFT}")
 
 
 def _read_weights(folder: Path) -> dict[str, torch.Tensor]:

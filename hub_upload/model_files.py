@@ -19,12 +19,16 @@ SETTINGS = "|".join(map(re.escape, PROCESSOR_CONFIGS))
 TEMPLATES = r"chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
 TOKENIZER = (
     r"(tokenizer|tokenizer_config|vocab|added_tokens|special_tokens_map)\.json|merges\.txt"
+    r"|(spiece|sentencepiece\.bpe|tiktoken)\.model|tekken\.json"
     r"|tokenizer(_FASTA|_IUPAC|_SMILES)?\.model"  # Intern-S1 has three scientific vocabularies.
 )
 LICENCES = r"(MODEL_)?(LICEN[SC]E|NOTICE|COPYING|USE_POLICY)([-_](MODEL|CODE|APACHE|MIT|QWEN))?(\.md|\.txt)?"
 # What the authors' code needs for speech output: Qwen2.5-Omni's voices, and MiniCPM-o's vocoder and its tokenizer.
 SPEECH = r"spk_dict\.pt|assets/Vocos\.pt|assets/chattts_tokenizer/(tokenizer(_config)?|special_tokens_map)\.json"
-WEIGHTS = r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json|adapter_model\.(safetensors|bin)"
+WEIGHTS = (
+    r"model((\.safetensors)?-\d+-of-\d+)?\.safetensors"  # Qwen3.5's shards have the suffix twice.
+    r"|model\.safetensors\.index\.json|adapter_model\.(safetensors|bin)"
+)
 # The first release joined the parts of a module's name with one underscore.
 BUNDLED_CODE = rf"modeling_{PACKAGE}\.py|{PACKAGE}__?(configs|modeling|processors|utils)_\w+\.py"
 # What `from_pretrained` may read. Such a file of an earlier model would be loaded with a new one, or in its place.

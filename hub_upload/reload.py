@@ -1,9 +1,10 @@
 """The check of an export: a script that loads it and its source, and compares their inputs and their logits.
 
-It reads a `Job` as JSON from standard input. It imports nothing of the package until the export has been loaded.
+It reads a `Job` as JSON from standard input. It imports nothing of the package until bundled code has been loaded.
 """
 
 import gc
+import inspect
 import json
 import re
 import sys
@@ -33,6 +34,7 @@ class Job(TypedDict):
 
     export: NotRequired[str]
     bundled: bool
+    stock: bool  # Whether the classes are transformers' own.
     dtype: str  # The type in which the models run.
     weights: str  # The source without its adapter.
     adapter: str | None
@@ -40,6 +42,7 @@ class Job(TypedDict):
     processor: str
     tokenizer: str | None  # One that was saved without a processor.
     task: dict[str, Any]
+    text_options: dict[str, Any]  # The task's options for the tokenizer.
     dequantized: bool
     vocab_size: int
     modalities: list[str]
@@ -56,16 +59,16 @@ class Distances(TypedDict):
 
 def compare(job: Job) -> Distances:
     with _without_package() if job["bundled"] else nullcontext():
-        if job["bundled"]:
-            processor = AutoProcessor.from_pretrained(job["export"], trust_remote_code=True)
+        if job["bundled"] or job["stock"]:
+            processor = AutoProcessor.from_pretrained(job["export"], trust_remote_code=job["bundled"])
         else:
             processor = import_module("polyvlm.loading.load").load_processor(job["export"])
-        inputs = _inputs(processor, job["modalities"])
-        exported = _logits(_load(job["export"], job["dtype"], job["bundled"]), inputs)
+        inputs = _inputs(processor, job)
+        exported = _logits(_load(job, job["export"], job["bundled"]), inputs)
     gc.collect()
-    expected = _inputs(_source_processor(job), job["modalities"])
+    expected = _inputs(_source_processor(job), job)
     for name in inputs.keys() | expected.keys():
-        if name not in inputs or name not in expected or not torch.equal(inputs[name], expected[name]):
+        if name not in inputs or name not in expected or not np.array_equal(inputs[name], expected[name]):
             raise ValueError(f"its processor gives other `{name}` than the source's")
 
     untuned = None
@@ -75,7 +78,10 @@ def compare(job: Job) -> Distances:
     model, vocab_size = _load_weights(job, job["weights"])
     if job["adapter"]:
         untuned = _untuned_logits(model, vocab_size, inputs)
-        model.load_adapter(job["adapter"])  # As `polyvlm.load` does.
+        if job["stock"]:
+            import_module("polyvlm.loading.stock_models").load_stock_adapter(model, job["adapter"])
+        else:
+            model.load_adapter(job["adapter"])  # As `polyvlm.load` does.
     source = rounded = _logits(model, inputs)
     if job["rounded"] or job["dtype"] != "float32":
         rounded = _logits(_merge_and_round(model, job["rounded"]), inputs)
@@ -95,19 +101,24 @@ def _without_package() -> Iterator[None]:
 
 
 def _source_processor(job: Job) -> ProcessorMixin:
-    from polyvlm.loading import registry  # noqa: F401 (registers the families)
+    from polyvlm.loading.registry import auto_processor
     from polyvlm.processors.conversion import as_multimodal
     from polyvlm.processors.core.task import Task
 
-    processor = as_multimodal(AutoProcessor.from_pretrained(job["processor"], trust_remote_code=False))
+    processor = as_multimodal(auto_processor(job["processor"]))
     if job["tokenizer"]:
         processor.tokenizer = AutoTokenizer.from_pretrained(job["tokenizer"], trust_remote_code=False)
     return processor.with_task(Task(**job["task"]))
 
 
-def _load(folder: str, dtype: str, trust_remote_code: bool = False) -> PreTrainedModel:
+def _load(job: Job, folder: str, trust_remote_code: bool = False) -> PreTrainedModel:
+    if job["stock"]:  # This is `from_pretrained`, without any kernel from the hub that the config may name.
+        from polyvlm.loading.load import load_config
+        from polyvlm.loading.stock_models import load_stock_model
+
+        return load_stock_model(folder, None, load_config(folder), dtype=job["dtype"])
     loaded: Any = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, output_loading_info=True, trust_remote_code=trust_remote_code
+        folder, dtype=job["dtype"], output_loading_info=True, trust_remote_code=trust_remote_code
     )
     model, report = loaded
     if report["missing_keys"]:
@@ -117,7 +128,7 @@ def _load(folder: str, dtype: str, trust_remote_code: bool = False) -> PreTraine
 
 def _load_weights(job: Job, folder: str) -> tuple[PreTrainedModel, int]:
     """The model in `folder` with the export's number of tokens, and the number that it had before."""
-    model = _load(folder, job["dtype"])
+    model = _load(job, folder)
     if job["dequantized"] and any(getattr(model, f"is_loaded_in_{bits}bit", False) for bits in (4, 8)):
         model = model.dequantize()
     if (vocab_size := model.config.get_text_config().vocab_size) != job["vocab_size"]:
@@ -129,8 +140,8 @@ def _merge_and_round(model: PreTrainedModel, dtypes: dict[str, str]) -> PreTrain
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     layers = [layer for layer in model.modules() if isinstance(layer, BaseTunerLayer)]
-    if layers and model.config.tie_word_embeddings:  # Untie them, or merging into one would change both.
-        for layer in model.lm_head.modules():
+    if layers and model.all_tied_weights_keys:  # Untie the head, or merging into one would change both.
+        for layer in model.get_output_embeddings().modules():
             if "weight" in dict(layer.named_parameters(recurse=False)):
                 layer.weight = torch.nn.Parameter(layer.weight.clone())
     for layer in layers:
@@ -141,22 +152,26 @@ def _merge_and_round(model: PreTrainedModel, dtypes: dict[str, str]) -> PreTrain
     return model
 
 
-def _inputs(processor: ProcessorMixin, modalities: list[str]) -> BatchFeature:
+def _inputs(processor: ProcessorMixin, job: Job) -> BatchFeature:
     """A prompt that reaches every encoder."""
     random = np.random.default_rng(0)
     image = Image.fromarray(random.integers(0, 256, (6, 8, 3), dtype=np.uint8)).resize((96, 72))
     media = {"image": image, "audio": random.uniform(-0.5, 0.5, 8000).astype(np.float32)}
-    content = [{"type": kind, kind: item} for kind, item in media.items() if kind in modalities]
-    messages: Any = [{"role": "user", "content": [*content, {"type": "text", "text": "What is this?"}]}]
+    content = [{"type": kind, kind: item} for kind, item in media.items() if kind in job["modalities"]]
+    question = "\n".join(filter(None, [job["task"]["prompt_prefix"], "What is this?"]))
+    messages: Any = [{"role": "user", "content": [*content, {"type": "text", "text": question}]}]
+    # No file of a stock processor holds these, so the card names them where they matter.
+    options = {"sanitize_control_tokens": False, "processor_kwargs": job["text_options"]} if job["stock"] else {}
     inputs: Any = processor.apply_chat_template(
-        messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+        messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt", **options
     )
     return inputs
 
 
 @torch.no_grad()
 def _logits(model: PreTrainedModel, inputs: BatchFeature) -> torch.Tensor:
-    return model.eval()(**inputs, logits_to_keep=_POSITIONS).logits.float()
+    last = {"logits_to_keep": _POSITIONS} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+    return model.eval()(**BatchFeature(dict(inputs)).to(model.dtype), **last).logits[:, -_POSITIONS:].float()
 
 
 def _untuned_logits(model: PreTrainedModel, vocab_size: int, inputs: BatchFeature) -> torch.Tensor:

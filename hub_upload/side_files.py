@@ -6,15 +6,17 @@ import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
 
+from ..loading.registry import auto_processor
 from ..loading.tasks import with_stored_task
 from ..processors.conversion import as_multimodal
 from ..processors.core.options import merge_options
 from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.task import TASK_FILE, Task
+from ..processors.stock.processor import StockProcessor
 from ..utils.errors import InputError
-from .json_files import read_object, write_object
+from .json_files import read_object, without_auto_maps, write_object
 from .model_files import (
     CONFIG,
     GENERATION_CONFIG,
@@ -30,11 +32,11 @@ from .privacy import scrub
 from .source import SourceModel
 
 
-def write_side_files(source: SourceModel, config: Mapping[str, object] | None, out: Path, base_layout: bool) -> None:
+def write_side_files(source: SourceModel, config: Mapping[str, object] | None, out: Path, with_code: bool) -> None:
     """Copy the base's files, and the source's where training changed them. `config` replaces the source's config."""
     folder, layout = source.files.folder, source.layout
     _copy(layout, out, find_files(layout, SETTINGS, TEMPLATES, TOKENIZER))
-    if base_layout:
+    if with_code:
         _copy(layout, out, find_code(layout) | find_files(layout, SPEECH))
     for origin in (folder, source.base.folder) if source.base else (folder,):
         _copy(origin, out, find_files(origin, LICENCES))
@@ -49,9 +51,13 @@ def write_side_files(source: SourceModel, config: Mapping[str, object] | None, o
         _copy(folder, out, find_files(folder, group))
     settings_folder, _ = processor_folders(source)
     _copy(settings_folder, out, find_files(settings_folder, re.escape(TASK_FILE)))
+
+
+def scrub_configs(out: Path, with_code: bool) -> None:
+    """Remove local paths and secrets, and the names of the authors' code unless that is exported."""
     for path in out.glob("*config.json"):
         content = read_object(path)
-        if (public := scrub(content)) != content:
+        if (public := scrub(content if with_code else without_auto_maps(content))) != content:
             write_object(path, public)
 
 
@@ -69,7 +75,7 @@ def read_processor(folder: Path, name: object) -> MultimodalProcessor:
     if not find_files(folder, TOKENIZER):
         raise InputError(f"{name} has no tokenizer. {remedy}")
     try:
-        processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+        processor = auto_processor(folder)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"the processor of {name} does not load ({error}). {remedy}") from error
     if not isinstance(processor, ProcessorMixin):
@@ -85,7 +91,7 @@ def with_source_task(processor: MultimodalProcessor, source: SourceModel) -> Mul
     """
     processor = with_stored_task(processor, str(source.files.folder))
     options = processor.task.processor_kwargs
-    if "audio" in processor.markers and (source.is_tuned or processor.task):
+    if {"audio", "video"} <= processor.markers.keys() and (source.is_tuned or processor.task):
         options = merge_options({"use_audio_in_video": True}, options)
     return processor.with_task(processor.task.override(processor_kwargs=options))
 
@@ -99,6 +105,8 @@ def _changed_groups(folder: Path, base: Path) -> list[str]:
         return []
     before = read_processor(base, base)
     after = read_processor(folder, folder) if find_files(folder, SETTINGS) else None
+    if after and isinstance(before, StockProcessor) and Task.from_pretrained(base).checkpoint_options:
+        return [TOKENIZER, SETTINGS, TEMPLATES]  # Those of the base hold the options of an earlier task.
     tokenizer = after.tokenizer if after else AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     groups = []
     if _vocabulary(tokenizer) != _vocabulary(before.tokenizer):

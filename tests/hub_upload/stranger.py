@@ -1,4 +1,4 @@
-"""A script that uses bundled exports where polyvlm cannot be imported, and saves what it saw for the tests."""
+"""A script that uses exports where polyvlm cannot be imported, and saves what it saw for the tests."""
 
 import contextlib
 import io
@@ -88,6 +88,16 @@ def chat(folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **TRUST)
     messages = [{"role": "user", "content": [Image.open("image.jpg"), "What?"]}]
     return model.chat(msgs=messages, tokenizer=tokenizer, max_new_tokens=8, sampling=False)
+
+
+@torch.no_grad()
+def stock(folder, conversations):
+    """The inputs and the last logits for each conversation, from transformers' own classes."""
+    model, report = transformers.AutoModelForImageTextToText.from_pretrained(folder, output_loading_info=True)
+    processor = AutoProcessor.from_pretrained(folder)
+    assert not any(report.values()), report
+    batches = [encode(processor, messages) for messages in conversations]
+    return [(dict(batch), model(**batch).logits[0, -1]) for batch in batches]
 
 
 def run(code):
