@@ -14,7 +14,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from ...utils.errors import InputError
 from ..media.download import hide_credentials
-from .marks import ESCAPE, PROBE, REPLY_START, protect
+from .marks import ESCAPE, PROBE, REPLY_END, REPLY_START, protect
 from .messages import Media, Message, Options, texts_of
 from .replies import is_learned, mark_replies
 from .text import TextEncoder
@@ -132,7 +132,9 @@ class Template:
             reply = reply.removeprefix("<think>").lstrip("\n") if has_reasoning else "\n</think>\n\n" + reply
         elif has_reasoning and (generation_prompt.rstrip().endswith("</think>") or not reply.startswith("<think>")):
             return prompt  # The generation prompt has closed the block, or nothing would open it.
-        return generation_prompt + REPLY_START + reply
+        if (opened := generation_prompt + REPLY_START + reply) == prompt:
+            return prompt
+        return "".join(opened.rpartition(REPLY_END)[:2]) or opened  # It also ends where a generated reply ends.
 
 
 def _protected(message: Message, tokens: re.Pattern[str] | None) -> Message:
