@@ -78,5 +78,5 @@ def encode_prompt(
 
 
 def _refuse_thinking(options: Mapping[str, object]) -> None:
-    if flatten_options(options).get("enable_thinking"):
+    if flatten_options(dict(options)).get("enable_thinking"):
         raise InputError("a schema or choices leave no room for reasoning. Turn thinking off.")
