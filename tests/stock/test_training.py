@@ -17,7 +17,7 @@ from polyvlm.modeling.backends import checks
 from polyvlm.training.feature_cache import FeatureCache, ItemCollator
 
 from ..helpers import assert_close, count_calls, image, pil_image, read_json, reply, tensors_in, user, video
-from ..training.runs import assert_same_weights, chat, interrupt, train, write_examples
+from ..training.runs import assert_same_weights, chat, interrupt, launch_two, train, write_examples
 from ..training.test_trl_trainers import GROUPS, QUIET, REPLIES, alternating, record_passes
 from .tiny import WITH_VIDEO, StockCheckpoint
 
@@ -182,3 +182,17 @@ def test_info_says_what_a_model_gets(stock, capsys):
 def test_info_runs_the_checks_on_request(stock_checkpoints, capsys):
     assert main(["info", str(stock_checkpoints("qwen3_vl").folder), "--check"]) == 0
     assert re.search(r"Feature cache +yes, with image and video\n(.|\n)*labels only +yes", capsys.readouterr().out)
+
+
+def in_two_processes(folder):
+    assert train(folder, "two", "--max-steps 2 --batch-size 1 --accumulate 1 --parts language,vision") == 0
+
+
+@pytest.mark.slow
+def test_two_processes_may_have_different_modalities(stock_checkpoints):
+    folder = stock_checkpoints("gemma3").folder
+    write_examples("examples.jsonl", [chat("<image>What?", "A long reply.", images=["0.png"]), chat("Text?")])
+    result = launch_two(in_two_processes, folder)
+    assert result.returncode == 0, result.stderr
+    assert train(folder, "one", "--max-steps 2 --batch-size 2 --accumulate 1 --parts language,vision") == 0
+    assert_same_weights("two", "one", 1e-3)
