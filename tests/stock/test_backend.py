@@ -110,6 +110,7 @@ def test_the_loss_is_the_models_own_with_the_head_on_labels_only(stock):
     assert_own_loss(model.train(), stock.processor)
 
 
+@pytest.mark.slow
 def test_a_mixture_keeps_its_auxiliary_loss_and_takes_adapters_on_its_experts():
     model, processor = mixture()
     backend = backend_of(model)
@@ -124,6 +125,7 @@ def test_a_mixture_keeps_its_auxiliary_loss_and_takes_adapters_on_its_experts():
 # The checks.
 
 
+@pytest.mark.slow
 def test_every_shortcut_is_shown_for_each_modality(stock):
     for modality in as_multimodal(stock.processor).markers:
         assert shown(stock.model, stock.processor, [modality]) == ALL - ({"features"} if modality == "audio" else set())

@@ -79,6 +79,7 @@ def test_two_chats_take_turns_with_new_media(stock):
             send_and_compare(stock, chat, [*media, text], **settings[index])
 
 
+@pytest.mark.slow
 def test_videos_and_audio_are_answered_or_refused(stock):
     processor = as_multimodal(stock.processor)
     media = {"video": [video(4, 1), video(2, 2)], "audio": [tone(0.6), tone(0.3)]}
@@ -136,6 +137,7 @@ def test_streams_in_threads_do_not_disturb_each_other(stock_checkpoints):
 
 
 @pytest.mark.parametrize("mode", [{"num_beams": 2}, {"use_cache": False}], ids=str)
+@pytest.mark.slow
 def test_modes_with_a_cache_of_their_own(stock_checkpoints, mode):
     stock = stock_checkpoints("qwen3_vl")
     chat = Chat(stock.model, stock.processor)
@@ -169,6 +171,7 @@ def test_a_reply_ends_with_its_turn_although_the_generation_config_lacks_that_to
     assert chat.finish_reason == "stop"
 
 
+@pytest.mark.slow
 def test_the_server(stock, tmp_path):
     openai = pytest.importorskip("openai")
     from ..serving.common import about, ask, png, serving, text
@@ -207,6 +210,7 @@ def test_the_commands(stock_checkpoints, tmp_path, capsys):
     ("name", "stock_class"),
     [("llava-onevision", "LlavaOnevisionForConditionalGeneration"), ("smolvlm", "Idefics3ForConditionalGeneration")],
 )
+@pytest.mark.slow
 def test_a_type_of_ours_in_transformers_class(checkpoints, name, stock_class):
     tiny = checkpoints(name)
     model = getattr(hf, stock_class).from_pretrained(tiny.folder)

@@ -84,6 +84,7 @@ def test_a_loaded_adapter_is_kept_when_it_is_wrapped_for_training(qwen, tmp_path
     assert_close(continued(**inputs).logits, adapted(**inputs).logits)
 
 
+@pytest.mark.slow
 def test_an_adapter_for_another_model_is_refused(qwen, stock_checkpoints, tmp_path):
     adapt(stock_checkpoints("gemma4-channel").load()).save_pretrained(tmp_path)
     update(tmp_path / "adapter_config.json", base_model_name_or_path=str(qwen.folder))
@@ -105,6 +106,7 @@ def test_only_the_decoder_is_quantized(stock, quantize, tmp_path):
     assert_close(polyvlm.load(tmp_path)[0](**inputs).logits, logits)
 
 
+@pytest.mark.slow
 def test_a_model_runs_with_its_first_weights_offloaded(qwen, tmp_path):
     places = {"model.visual": "disk", "model.language_model": "disk", "lm_head": "cpu"}
     offloaded = qwen.load(device_map=places, offload_folder=tmp_path)
