@@ -4,9 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from transformers import IMAGE_PROCESSOR_MAPPING, MODEL_MAPPING, VIDEO_PROCESSOR_MAPPING
+from transformers import IMAGE_PROCESSOR_MAPPING, MODEL_MAPPING, VIDEO_PROCESSOR_MAPPING, PreTrainedModel
 
-from ..modeling.core.causal_lm import MultimodalForCausalLM
 from ..modeling.patches import use_family_quantizers
 from ..modeling.quantization.plan import needs_family_quantizers
 from ..processors.core.processor import MultimodalProcessor
@@ -43,7 +42,7 @@ MODEL_FOR_CAUSAL_LM_MAPPING_NAMES["{package}/{model.config_class.model_type}"] =
 '''
 
 
-def auto_classes(model: MultimodalForCausalLM, processor: MultimodalProcessor) -> dict[str, type]:
+def auto_classes(model: PreTrainedModel, processor: MultimodalProcessor) -> dict[str, type]:
     """The name of each Auto class that returns one of our classes for this model, mapped to that class."""
     config = type(model.config)
     classes: dict[str, Any] = {
@@ -72,7 +71,7 @@ def bundled_code(classes: dict[str, type], with_quantizers: bool = False) -> dic
     return flatten(served.__module__ for served in imported) | {f"{ENTRY}.py": notice() + entry}
 
 
-def write_bundle(model: MultimodalForCausalLM, processor: MultimodalProcessor, out: Path) -> None:
+def write_bundle(model: PreTrainedModel, processor: MultimodalProcessor, out: Path) -> None:
     classes = auto_classes(model, processor)
     for name, code in bundled_code(classes, needs_family_quantizers(model)).items():
         (out / name).write_text(code, encoding="utf-8", newline="\n")

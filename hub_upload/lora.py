@@ -77,9 +77,9 @@ class Change:
 
 
 def head_and_embeddings(model: PreTrainedModel) -> tuple[str, str]:
-    """The names of those two weights."""
+    """The names of those two weights. The head's is empty if the model does not say which module that is."""
     names = {module: f"{name}.weight" for name, module in model.named_modules()}
-    return names[model.get_output_embeddings()], names[model.get_input_embeddings()]
+    return names.get(model.get_output_embeddings(), ""), names[model.get_input_embeddings()]
 
 
 class Adapter:

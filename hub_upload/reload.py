@@ -140,8 +140,9 @@ def _merge_and_round(model: PreTrainedModel, dtypes: dict[str, str]) -> PreTrain
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     layers = [layer for layer in model.modules() if isinstance(layer, BaseTunerLayer)]
-    if layers and model.all_tied_weights_keys:  # Untie the head, or merging into one would change both.
-        for layer in model.get_output_embeddings().modules():
+    head = model.get_output_embeddings()
+    if layers and head is not None and model.all_tied_weights_keys:  # Untie it, or merging into one would change both.
+        for layer in head.modules():
             if "weight" in dict(layer.named_parameters(recurse=False)):
                 layer.weight = torch.nn.Parameter(layer.weight.clone())
     for layer in layers:
@@ -161,7 +162,8 @@ def _inputs(processor: ProcessorMixin, job: Job) -> BatchFeature:
     question = "\n".join(filter(None, [job["task"]["prompt_prefix"], "What is this?"]))
     messages: Any = [{"role": "user", "content": [*content, {"type": "text", "text": question}]}]
     # No file of a stock processor holds these, so the card names them where they matter.
-    options = {"sanitize_control_tokens": False, "processor_kwargs": job["text_options"]} if job["stock"] else {}
+    for_stock: dict[str, Any] = {"sanitize_control_tokens": False, "processor_kwargs": job["text_options"]}
+    options = for_stock if job["stock"] else {}
     inputs: Any = processor.apply_chat_template(
         messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt", **options
     )

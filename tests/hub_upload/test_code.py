@@ -26,7 +26,8 @@ OPTIONAL = {"accelerate", "av", "bitsandbytes", "peft", "pillow_heif", "polyvlm"
 
 def imported_names():
     files = [path for name in ("configs", "modeling", "processors") for path in (ROOT / name).rglob("*.py")]
-    files = [path for path in files if path.parent.name not in ("compiled", "optimizations", "stock")]  # Not exported.
+    not_exported = ("backends", "compiled", "optimizations", "stock")
+    files = [path for path in files if path.parent.name not in not_exported]
     classes = {"AutoModelForCausalLM": FAMILIES[0].model}
     texts = [*(path.read_text() for path in files), bundled_code(classes)[f"{ENTRY}.py"]]
     names = set()
