@@ -38,3 +38,10 @@ def test_an_example_that_ends_in_no_learned_reply_stays_as_it_is(minicpm, ending
     examples = [{"messages": [*HISTORY, *ending]}]
     matched, plain = (ChatCollator(minicpm.processor, match_inference=match)(examples) for match in (True, False))
     assert matched.labels.equal(plain.labels)
+
+
+@pytest.mark.parametrize("golden", ["llava-onevision", "minicpm-v-4.5"])
+def test_the_tokens_without_labels_are_just_the_prompt_of_inference(shared, golden):
+    processor = AutoProcessor.from_pretrained(shared / "goldens" / golden / "checkpoint")
+    batch = ChatCollator(processor)([{"messages": [user("What?"), reply("cat")]}])
+    assert batch.input_ids[batch.labels == -100].equal(encode(processor, [user("What?")]).input_ids[0])
