@@ -8,9 +8,6 @@ from .base import UNSET, MultimodalConfig
 class SmolConfig(MultimodalConfig):
     """What SmolVLM and SmolVLM2 share. Their checkpoints have the same keys under different model types."""
 
-    text_config: transformers.PreTrainedConfig = UNSET
-    vision_config: transformers.PreTrainedConfig = UNSET
-
     @property
     def supported_modalities(self) -> tuple[str, ...]:
         return ("image", "video")
@@ -37,6 +34,9 @@ class Idefics3Config(SmolConfig, transformers.Idefics3Config):
     official_architecture = "Idefics3ForConditionalGeneration"
     stock_class = transformers.Idefics3Config
 
+    text_config: transformers.PreTrainedConfig = UNSET
+    vision_config: transformers.PreTrainedConfig = UNSET
+
 
 class SmolVLMConfig(SmolConfig, transformers.SmolVLMConfig):
     """The keys of SmolVLM2's checkpoints."""
@@ -44,3 +44,6 @@ class SmolVLMConfig(SmolConfig, transformers.SmolVLMConfig):
     model_type = "smolvlm"
     official_architecture = "SmolVLMForConditionalGeneration"
     stock_class = transformers.SmolVLMConfig
+
+    text_config: transformers.PreTrainedConfig = UNSET
+    vision_config: transformers.PreTrainedConfig = UNSET
