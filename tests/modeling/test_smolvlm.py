@@ -44,13 +44,15 @@ def assert_same(ours, stock, chats, tolerance=1e-4, **options):
     return mine, theirs
 
 
-def test_the_other_auto_classes_still_give_transformers_own(smol):
+@pytest.mark.parametrize("version", ["smolvlm", "smolvlm2"])
+def test_the_other_auto_classes_still_give_transformers_own(checkpoints, version):
+    smol = checkpoints(version)
     for name in ("AutoConfig", "AutoProcessor", "AutoModel", "AutoModelForImageTextToText", "AutoModelForMultimodalLM"):
         assert type(getattr(transformers, name).from_pretrained(smol.folder)).__module__.startswith("transformers.")
     config = transformers.AutoConfig.from_pretrained(smol.folder)
     for part in (smol.model, smol.model.config, AutoModelForCausalLM.from_config(config), *polyvlm.load(smol.folder)):
         assert type(part).__module__.startswith("polyvlm.")
-    assert type(config) is transformers.Idefics3Config
+    assert type(config) is smol.model.config.stock_class
 
 
 @pytest.mark.parametrize("options", [{}, {"do_image_splitting": False}, {"size": {"longest_edge": 72}}], ids=str)

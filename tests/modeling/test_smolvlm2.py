@@ -13,7 +13,7 @@ import torch
 import transformers
 from num2words import num2words
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoProcessor
+from transformers import AutoProcessor
 
 import polyvlm
 from polyvlm import Chat, InputError
@@ -52,14 +52,6 @@ def stock_inputs(processor, path, question="What?", **options):
 def assert_same_input(mine, theirs):
     assert mine.input_ids.equal(theirs.input_ids)
     assert mine.pixel_values_videos.equal(theirs.pixel_values[0].flatten(1))
-
-
-def test_the_other_auto_classes_still_give_transformers_own(smol):
-    for name in ("AutoConfig", "AutoProcessor", "AutoModel", "AutoModelForImageTextToText", "AutoModelForMultimodalLM"):
-        assert type(getattr(transformers, name).from_pretrained(smol.folder)).__module__.startswith("transformers.")
-    config = transformers.AutoConfig.from_pretrained(smol.folder)
-    for part in (smol.model, smol.model.config, AutoModelForCausalLM.from_config(config), *polyvlm.load(smol.folder)):
-        assert type(part).__module__.startswith("polyvlm.")
 
 
 def test_an_adapter_of_the_stock_class_gives_its_logits(smol, tmp_path):
