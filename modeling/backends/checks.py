@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import nn
+from transformers import PreTrainedConfig
 
 from ...processors.core.processor import MultimodalProcessor
 from ...processors.core.sequences import TokenSequence
@@ -194,12 +195,17 @@ def cache(backend: Backend, samples: Samples) -> bool:
     return Reference.of(backend, samples, prompt).agrees(_generate(backend, samples, [whole], **inputs)[0][0])
 
 
+def text_ids(config: PreTrainedConfig) -> torch.Tensor:
+    """Two short sequences of ordinary tokens."""
+    special = [value for name, value in vars(config).items() if name.endswith(("_token_id", "_token_index"))]
+    middle = config.get_text_config().vocab_size // 3
+    return torch.tensor([index for index in range(middle, middle + 48) if index not in special][:24]).view(2, -1)
+
+
 def head(backend: Backend) -> bool:
     """With the head on the labelled positions only, the model gives the same logits there, and the same loss."""
     model = backend.model
-    special = [value for name, value in vars(model.config).items() if name.endswith(("_token_id", "_token_index"))]
-    middle = model.config.get_text_config().vocab_size // 3
-    ids = torch.tensor([index for index in range(middle, middle + 48) if index not in special][:24]).view(2, -1)
+    ids = text_ids(model.config)
     inputs = backend.placed({"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False})
     labels = inputs["input_ids"].masked_fill(inputs["input_ids"] % 3 == 0, IGNORE)
     plain = model(**inputs, labels=labels, return_dict=True)

@@ -42,7 +42,8 @@ def test_reasoning_and_tool_tags_in_a_reply_stay_tokens(tiny, special):
     processor.tokenizer.add_tokens([AddedToken(tag, special=special, normalized=False) for tag in tags])
     messages = [user("Hello"), reply("<think>So.</think>Well<tool_call>{}</tool_call>")]
     labels = ChatCollator(processor)([{"messages": messages}])["labels"][0].tolist()
-    assert set(processor.tokenizer.convert_tokens_to_ids(tags)) <= set(labels)
+    opens_itself = processor.apply_chat_template(messages[:1], add_generation_prompt=True).endswith("<think>")
+    assert set(processor.tokenizer.convert_tokens_to_ids(tags[opens_itself:])) <= set(labels)
 
 
 def test_ordinary_text_gets_the_ids_of_the_whole_prompt(tiny):

@@ -85,7 +85,8 @@ def test_labels_are_exactly_the_replies_and_their_end_tokens(tiny):
     replies = ["A cat!", "Asleep, café 请.", "No"]
     messages = [user(image(90, 60), "What?"), reply(replies[0]), user("And?"), reply(replies[1])]
     messages += [user(image(30, 30), "No"), reply("Not this", weight=0), user("Sure?"), reply(replies[2])]
-    batch = ChatCollator(tiny.processor)([{"messages": messages}, {"messages": messages[:2]}])
+    plain = {"chat_template_kwargs": {"enable_thinking": False}}  # Otherwise Intern-S1 also learns to close `<think>`.
+    batch = ChatCollator(tiny.processor)([{"messages": messages} | plain, {"messages": messages[:2]} | plain])
     for labels, ids, count in zip(batch["labels"], batch["input_ids"], (3, 1), strict=True):
         assert labels[labels != -100].equal(ids[labels != -100])
         assert tiny.processor.decode(labels[labels != -100]) == "".join(

@@ -107,6 +107,16 @@ def test_dpo_and_grpo_learn_from_the_models_own_log_probabilities(stock, method)
         assert_close(values, logits[len(prompt.ids) - 1 : -1].log_softmax(-1).gather(1, reply_ids[:, None])[:, 0], 1e-3)
 
 
+def test_dpo_is_refused_if_trl_would_cap_logits_that_the_model_leaves(stock_checkpoints):
+    model, _ = polyvlm.load(stock_checkpoints("gemma3").folder, dtype="float32")
+    model.config.text_config.final_logit_softcapping = 0.1
+    rows = [{"prompt": [user("Only text")]} | REPLIES]
+    with pytest.raises(InputError, match="TRL does not compute the log-probabilities that Gemma3"):
+        polyvlm.DPOTrainer(
+            model, args=trl.DPOConfig("out", **QUIET), train_dataset=rows, peft_config=lora_config(model)
+        )
+
+
 @pytest.mark.slow
 @each_type
 def test_qlora_lowers_the_loss(stock):

@@ -12,7 +12,9 @@ from transformers import GenerationMixin, PreTrainedModel, TrainingArguments, se
 
 from ...inference.prompts import for_model
 from ...loading.load import load_processor
-from ...modeling.backends.base import inner_model
+from ...modeling.backends.base import evaluating, inner_model
+from ...modeling.backends.checks import text_ids
+from ...modeling.backends.choice import backend_of
 from ...utils.errors import InputError
 from ..cached_trainer import CachedTrainer
 from ..lora import continued_config
@@ -55,11 +57,30 @@ class MediaTrainer(CachedTrainer):
         if is_foreign:
             self.train_dataset = rows
         self.args.remove_unused_columns = False
+        if backend_of(model).is_stock and not (self.is_fsdp_enabled or self.is_deepspeed_enabled):
+            _require_own_log_probs(backend_of(model).model, getattr(self.args, "temperature", 1.0))
         self._make_cache(model, self.processor, self.ref_model)
 
     def _set_up(self, arguments: dict[str, Any], has_adapter: bool) -> None:
         """Call TRL's constructor. Without an adapter, a subclass supplies the reference model first."""
         super().__init__(**arguments)
+
+
+@torch.no_grad()
+def _require_own_log_probs(model: PreTrainedModel, temperature: float) -> None:
+    """TRL computes log-probabilities from the head and a few fields of the config, which not every model follows."""
+    ids = text_ids(model.config).to(model.device)
+    with evaluating(model):
+        logits = model(input_ids=ids, use_cache=False).logits[:, :-1]
+        found = model(input_ids=ids, labels=ids, fused_lm_head=True).log_probs
+    scaled = logits.float() / temperature
+    expected = scaled.log_softmax(-1).gather(-1, ids[:, 1:, None].to(scaled.device))[..., 0]
+    rounding = 4 * torch.finfo(model.dtype).eps * float(scaled.max().abs())
+    if not torch.allclose(found.to(expected), expected, rtol=0, atol=max(1e-3, rounding)):
+        raise InputError(
+            f"TRL does not compute the log-probabilities that {type(model).__name__} gives, so DPO and GRPO would "
+            "train another function. Check the config for a scale or a cap of the logits that the model ignores."
+        )
 
 
 def _continue_adapter(model: PreTrainedModel, adapter: PeftConfig, config: TrainingArguments | None) -> torch.nn.Module:
