@@ -1,7 +1,7 @@
 """Keeping a reply to a JSON schema, or to one of some labels, with llguidance."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -18,6 +18,8 @@ Schema = Mapping[str, object] | type  # The second is a pydantic model.
 # With unlimited white space, a small model may never write anything else.
 _WHITE_SPACE = {"whitespace_pattern": r"[ \n\t]{1,40}"}
 _KEYWORDS = {"type", "properties", "items", "prefixItems", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
+# llguidance follows references by recursion, and some thousand levels overflow its stack, which ends the process.
+_MAX_DEPTH = 1000
 
 
 def schema_dict(schema: Schema | None) -> Any:
@@ -45,10 +47,28 @@ def grammar_of(schema: Schema | None, choices: Sequence[str] | None) -> str | No
         grammar = f"%json {json.dumps({'x-guidance': _WHITE_SPACE, **content}, allow_nan=False)}"
     except (TypeError, ValueError) as error:
         raise InputError(f"the schema is not JSON ({error}). Write types as text, such as 'string'.") from None
+    deepest = dict(sorted(_references(content)))
+    if sum(deepest.values()) > _MAX_DEPTH:
+        raise InputError(
+            f"the schema's {len(deepest):,} different `$ref`s could nest more than {_MAX_DEPTH:,} levels deep. "
+            "Use fewer definitions."
+        )
     if problem := LLMatcher.validate_grammar(f"start: {grammar}"):
-        cause = problem.splitlines()[0].partition("schema: ")[2] or problem.splitlines()[0]
-        raise InputError(f"the schema cannot be enforced ({cause}). Correct that, or leave it out.")
+        cause = problem.partition("\n   1 | ")[0].split("schema: ", 1)[-1]  # Without the grammar that it quotes.
+        words = [word for word in cause.split() if word.strip("^")]
+        raise InputError(f"the schema cannot be enforced ({' '.join(words)}). Correct that, or leave it out.")
     return grammar
+
+
+def _references(value: object, depth: int = 1) -> Iterator[tuple[str, int]]:
+    """The target of each `$ref`, and how deep in the schema it stands."""
+    if isinstance(value, Mapping):
+        if isinstance(value.get("$ref"), str):
+            yield value["$ref"], depth
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _references(item, depth + 1)
 
 
 class GrammarProcessor(LogitsProcessor):

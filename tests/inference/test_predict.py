@@ -127,6 +127,18 @@ def test_a_model_in_training_is_asked_without_dropout_and_stays_in_training(mini
     assert all(module.training for module in model.modules())
 
 
+def chain_of_references(count):
+    links = {f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(count)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{count}": {"type": "integer"}}}
+
+
+def test_the_longest_chain_of_references_that_is_allowed_is_enforced(minicpm):
+    [found] = predict(
+        minicpm.model, minicpm.processor, QUESTIONS[:1], schema=chain_of_references(249), max_new_tokens=2
+    )
+    assert found.text.startswith("[")
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -140,6 +152,8 @@ def test_a_model_in_training_is_asked_without_dropout_and_stays_in_training(mini
         ({"schema": {"total": "number"}}, "no `type`"),
         ({"schema": {"type": str}}, "not JSON"),
         ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"schema": {"type": "string", "pattern": "^(?!a)b"}}, r"\(\?!a\)b error: look-around.* not supported\)"),
+        ({"schema": chain_of_references(5000)}, "5,001 different `.ref`s"),
     ],
 )
 def test_bad_options_are_refused_at_once(minicpm, options, cause):
