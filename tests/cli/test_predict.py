@@ -30,7 +30,7 @@ def run(minicpm):
 def asked(monkeypatch):
     """Every prompt that reaches the model."""
     prompts, init = [], Batch.__init__
-    monkeypatch.setattr(Batch, "__init__", lambda self, requests: prompts.extend(requests) or init(self, requests))
+    monkeypatch.setattr(Batch, "__init__", lambda self, new, *rest: prompts.extend(new) or init(self, new, *rest))
     return prompts
 
 
