@@ -27,7 +27,7 @@ class SmolConfig(MultimodalConfig):
 
 
 # transformers' registries look configs up by class name, so these names keep its own classes working with ours.
-class Idefics3Config(SmolConfig, transformers.Idefics3Config):  # type: ignore[misc]
+class Idefics3Config(SmolConfig, transformers.Idefics3Config):
     """The keys of SmolVLM's and Idefics3's checkpoints."""
 
     model_type = "idefics3"
@@ -38,7 +38,7 @@ class Idefics3Config(SmolConfig, transformers.Idefics3Config):  # type: ignore[m
     vision_config: transformers.PreTrainedConfig = UNSET
 
 
-class SmolVLMConfig(SmolConfig, transformers.SmolVLMConfig):  # type: ignore[misc]
+class SmolVLMConfig(SmolConfig, transformers.SmolVLMConfig):
     """The keys of SmolVLM2's checkpoints."""
 
     model_type = "smolvlm"
