@@ -13,13 +13,13 @@ from .core.backbone import MultimodalModel
 from .core.base import MultimodalPreTrainedModel
 from .core.causal_lm import MultimodalForCausalLM
 from .core.prompts import IGNORE
+from .layers.hooks import mark_as_ours
 from .optimizations.auto_packing import AutoPacking
 from .optimizations.chunked_loss import ChunkedLoss
 from .optimizations.compiled_decoding import CompiledDecoding
 from .optimizations.overrides import derive
 from .optimizations.registry import apply_optimizations
 from .optimizations.shared_prefill import SharedPrefill
-from .optimizations.switches import mark_as_ours
 from .patches import let_trainer_read
 from .quantization.quantizers import requantizable
 

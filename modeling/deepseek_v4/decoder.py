@@ -16,6 +16,7 @@ from transformers.utils.output_capturing import OutputRecorder, capture_outputs
 from ...configs.deepseek_v4 import GROUP, BlockToken, DeepseekV4VisionConfig
 from ...utils.errors import InputError
 from ..layers.attention import ConfigView, route_sdpa
+from ..layers.hooks import mark_as_ours
 from ..layers.packing import AttentionMask, is_padding_mask
 from ..layers.tracing import require_all
 from ..quantization.fp8 import method_of
@@ -176,6 +177,7 @@ class DeepseekDecoder(AttentionWithSinks, DeepseekV4Model):
         }
 
 
+@mark_as_ours
 def _refuse_image_ids(embeddings: nn.Embedding, args: tuple[torch.Tensor, ...]) -> None:
     """PEFT embeds the prompt itself when it adds virtual tokens."""
     if args and args[0].ndim == 2 and args[0].shape[1] > 1:

@@ -1,12 +1,10 @@
 """What an optimization checks before it acts on a module."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Iterable
 
 from torch import nn
 from torch.nn.modules import module as every_module
 
-Hook = TypeVar("Hook", bound=Callable[..., Any])
 # The Python module of transformers' hooks that stay in place after a call has asked for hidden states.
 RECORDING_HOOKS = "transformers.utils.output_capturing"
 
@@ -27,9 +25,3 @@ def has_user_hooks(roots: Iterable[nn.Module], but: str = "") -> bool:
     return not all(
         getattr(hook, "is_optimization", False) or getattr(hook, "__module__", None) == but for hook in hooks
     )
-
-
-def mark_as_ours(hook: Hook) -> Hook:
-    """Make `has_user_hooks` ignore `hook`."""
-    vars(hook)["is_optimization"] = True
-    return hook

@@ -12,7 +12,7 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..layers.heap import trim
-from .switches import mark_as_ours
+from ..layers.hooks import mark_as_ours
 
 _SLACK = 2**29  # The bytes that the process may grow by between trims. Getting pages back from the system costs time.
 _STATUS = Path("/proc/self/statm")
