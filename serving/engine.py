@@ -1,9 +1,7 @@
 """The queue of a server: one thread prepares prompts, and another answers those that wait, a batch at a time."""
 
-import asyncio
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from math import inf
@@ -12,16 +10,12 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from ..inference.constraints import grammar_of
-from ..inference.prompts import encode_prompt, for_model
+from ..inference.prompts import for_model
 from ..inference.runner import Runner
-from ..inference.sampling import SAMPLING_OPTIONS
 from ..modeling.backends.choice import backend_of
-from ..processors.core.messages import Message
 from ..processors.core.processor import MultimodalProcessor
-from ..utils.defaults import DEFAULT_MAX_NEW_TOKENS
 from .job import Job, as_refusal
-from .media import read_messages
+from .prepare import Preparer
 from .request import ChatRequest
 from .settings import BASE, Refusal, ServerSettings
 
@@ -45,9 +39,8 @@ class Engine:
             name: Runner(model, deepcopy(processor), settings.batch_size, {"num_beams": 1, "num_return_sequences": 1})
             for name, processor in self.processors.items()
         }
-        default = self._runners[settings.name].setting("max_new_tokens", DEFAULT_MAX_NEW_TOKENS)
-        self.default_max_tokens: int = min(default, settings.max_tokens)
-        self._preparer = ThreadPoolExecutor(1)
+        self._preparer = Preparer(self.processors, self._runners, settings)
+        self.default_max_tokens = self._preparer.default_max_tokens
         self._changed = Condition()
         self._waiting: dict[Job, bool] = {}  # In the order of arrival, with whether each is prepared.
         self._running: list[Job] = []
@@ -80,13 +73,7 @@ class Engine:
 
     async def start(self, job: Job, request: ChatRequest) -> None:
         """Check and prepare `request`, after which `job.pieces()` gives its reply."""
-        wanted, limit = request.max_completion_tokens or request.max_tokens, self.settings.max_tokens
-        if wanted and wanted > limit:
-            raise Refusal(400, f"`max_tokens` is {wanted:,}, and this server allows {limit:,}.", param="max_tokens")
-        job.model = request.model if request.model in self.processors else self.settings.name
-        messages = await asyncio.to_thread(read_messages, request, self.settings)
-        max_tokens = wanted or self.default_max_tokens
-        await asyncio.wrap_future(self._preparer.submit(self._prepare, job, request, messages, max_tokens))
+        await self._preparer.prepare(job, request)
         with self._changed:
             self._waiting[job] = True
             self._changed.notify()
@@ -100,22 +87,8 @@ class Engine:
             self._changed.notify()
 
     def join(self) -> None:
-        self._preparer.shutdown(cancel_futures=True)
+        self._preparer.shutdown()
         self._thread.join()
-
-    def _prepare(self, job: Job, request: ChatRequest, messages: list[Message], max_tokens: int) -> None:
-        if job.done:
-            raise Refusal(503, "the request was given up.")
-        if request.response_format is None:
-            grammar = grammar_of(self.task.schema, self.task.choices)
-        else:
-            grammar = grammar_of(request.response_format.reply_schema(), None)
-        template_options = request.chat_template_kwargs.model_dump(exclude_none=True)
-        prompt = encode_prompt(self.processors[job.model], messages, grammar, template_options)
-        options = request.model_dump(include=set(SAMPLING_OPTIONS)) | {"max_new_tokens": max_tokens}
-        job.request = self._runners[job.model].request(prompt, grammar, options, request.stop, job.on_text)
-        if job.done:  # The client has left meanwhile.
-            job.cancel()
 
     def _work(self) -> None:
         while self._take_batch():
