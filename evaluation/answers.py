@@ -64,11 +64,11 @@ def with_ascii_punctuation(text: str) -> str:
 
 def is_same_answer(reply: str, reference: str) -> bool:
     """Whether two texts differ only in case, spacing, sentence punctuation, quotes or a leading article."""
-    return _answer_tokens(reply) == _answer_tokens(reference)
+    return normalize_answer(reply) == normalize_answer(reference)
 
 
-def _answer_tokens(text: str) -> list[str]:
-    """The words, numbers and symbols of `text`. A text that is only punctuation keeps it."""
+def normalize_answer(text: str) -> str:
+    """The words, numbers and symbols of `text`, with a space between them. A text that is only punctuation keeps it."""
     text = " ".join(with_ascii_punctuation(text).casefold().split())
     unquoted = _QUOTED.sub(r"\2", _QUOTED.sub(r"\2", text))  # Twice, for quotes inside bold text.
     answer = " ".join(_SENTENCE_PUNCTUATION.sub(" ", unquoted).split())
@@ -76,7 +76,7 @@ def _answer_tokens(text: str) -> list[str]:
         answer = bracketed[1]
     elif (article := _ARTICLE.match(unquoted)) is not None:
         answer = answer[article.end() :]
-    return _TOKEN.findall(answer) or [text]
+    return " ".join(_TOKEN.findall(answer)) or text
 
 
 def normalize_transcript(text: str, by_character: bool) -> str:
@@ -102,8 +102,11 @@ def parse_json(text: str) -> Json:
     raise ValueError("not JSON")
 
 
-def count_fields(expected: Json, found: Json) -> tuple[int, int]:
-    """How many values `found` has right, and out of how many: those of `expected` and of invented list items."""
+def count_fields(expected: Json, found: Json, normalize: bool = False) -> tuple[int, int]:
+    """How many values `found` has right, and out of how many: those of `expected` and of invented list items.
+
+    Texts must be equal, or with `normalize` the same answer.
+    """
     right, total, pairs = 0, _count_values([expected]), [(expected, found)]
     while pairs:
         expected, found = pairs.pop()
@@ -114,6 +117,8 @@ def count_fields(expected: Json, found: Json) -> tuple[int, int]:
             pairs += zip(expected, found, strict=False)
             right += not expected and not found
             total += _count_values(found[len(expected) :])
+        elif normalize and isinstance(expected, str) and isinstance(found, str):
+            right += is_same_answer(found, expected)
         else:  # Python takes `true` for equal to 1.
             right += expected == found and isinstance(expected, bool) == isinstance(found, bool)
     return right, total

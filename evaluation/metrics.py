@@ -2,6 +2,7 @@
 
 An example's score is a fraction, and a dataset's score is the sum of the numerators over the sum of the denominators.
 For most metrics that is the mean. For an error rate it is all errors over the total length of the references.
+Macro F1 is no such sum, so its score for an example also holds the example's class and the reply's.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -16,6 +17,7 @@ from ..utils.defaults import METRIC_NAMES
 from ..utils.errors import InputError, located
 from .answers import count_fields, is_same_answer, normalize_transcript, parse_json, without_reasoning
 from .choices import is_right_choice
+from .classes import ClassPairs, classify
 
 ANLS_THRESHOLD = 0.5
 RESAMPLES, CONFIDENCE = 10_000, 0.95
@@ -24,6 +26,7 @@ RESAMPLES, CONFIDENCE = 10_000, 0.95
 class Score(NamedTuple):
     numerator: float
     denominator: float = 1
+    classes: tuple[str, str] | None = None
 
     @property
     def value(self) -> float:
@@ -61,7 +64,7 @@ def _lowest_error_rate(alignments: Iterable[jiwer.WordOutput | jiwer.CharacterOu
     return min(scores, key=lambda score: score.value)
 
 
-def _json_fields(reply: str, references: Sequence[str]) -> Score:
+def _json_fields(reply: str, references: Sequence[str], normalize: bool = False) -> Score:
     expected = []
     for reference in references:
         try:
@@ -73,13 +76,18 @@ def _json_fields(reply: str, references: Sequence[str]) -> Score:
         found = parse_json(reply)
     except ValueError:
         return Score(0)
-    return Score(max(right / total for right, total in (count_fields(fields, found) for fields in expected)))
+    return Score(max(right / total for right, total in (count_fields(fields, found, normalize) for fields in expected)))
 
 
-# Each scores a reply against the closest of its references.
-METRICS: dict[str, Callable[[str, Sequence[str]], Score]] = dict(
-    zip(METRIC_NAMES, (_exact, _choice, _anls, _wer, _cer, _json_fields), strict=True)
-)
+# Each scores a reply against the closest of its references. "f1" is not among them, since it needs the whole dataset.
+METRICS: dict[str, Callable[[str, Sequence[str]], Score]] = {
+    "exact": _exact,
+    "choice": _choice,
+    "anls": _anls,
+    "wer": _wer,
+    "cer": _cer,
+    "json_fields": _json_fields,
+}
 ERROR_RATES = ("wer", "cer")
 
 
@@ -89,17 +97,19 @@ def evaluate(
     metrics: str | Iterable[str],
     *,
     normalize: bool = False,
+    choices: Sequence[str] | None = None,
 ) -> dict[str, float]:
     """Score replies against their references.
 
     Args:
         predictions: The replies, as texts or as the results of `predict`.
         references: For each reply, the right answer or a list of right answers. The closest one counts.
-        metrics: Any of "exact", "choice", "anls", "wer", "cer" and "json_fields".
-        normalize: Let "wer" and "cer" ignore letter case and punctuation.
+        metrics: Any of "exact", "choice", "anls", "wer", "cer", "json_fields" and "f1".
+        normalize: Let "wer", "cer" and "json_fields" ignore letter case and punctuation.
+        choices: The classes. "exact" and "f1" keep them apart even if they differ only in case or punctuation.
 
     Returns:
-        Each metric's mean. For "wer" and "cer" the examples are weighted by the length of their references.
+        Each metric's score. For "wer" and "cer" the examples are weighted by the length of their references.
 
     Example:
         >>> polyvlm.evaluate(["Paris.", "Bonn"], ["Paris", ["Berlin", "Berlin, Germany"]], ["exact"])
@@ -114,30 +124,37 @@ def evaluate(
     scores = []
     for index, (reply, answer) in enumerate(zip(replies, answers, strict=True)):
         with located(f"example {index}"):
-            scores.append(score_reply(_text_of(reply), _texts_of(answer), names, normalize))
+            scores.append(score_reply(_text_of(reply), _texts_of(answer), names, normalize, choices or ()))
     return {name: overall([example[name] for example in scores]) for name in names}
 
 
 def parse_metrics(metrics: str | Iterable[str]) -> list[str]:
     text = metrics if isinstance(metrics, str) else " ".join(map(str, metrics))
     names = list(dict.fromkeys(text.replace(",", " ").replace("-", "_").lower().split()))
-    if not names or not set(names) <= METRICS.keys():
-        raise InputError(f"the metrics are {names}. Choose among {', '.join(METRICS)}.")
+    if not names or not set(names) <= set(METRIC_NAMES):
+        raise InputError(f"the metrics are {names}. Choose among {', '.join(METRIC_NAMES)}.")
     return names
 
 
 def score_reply(
-    reply: str, references: Sequence[str], metrics: Sequence[str], normalize: bool = False
+    reply: str, references: Sequence[str], metrics: Sequence[str], normalize: bool = False, choices: Sequence[str] = ()
 ) -> dict[str, Score]:
     """For each metric, the score of `reply` against the closest reference."""
     if not references:
         raise InputError("it has no reference. Give it a right answer.")
+    reply, *references = map(without_reasoning, (reply, *references))
     scores = {}
     for name in metrics:
-        texts = [without_reasoning(text) for text in (reply, *references)]
-        if normalize and name in ERROR_RATES:
-            texts = [normalize_transcript(text, by_character=name == "cer") for text in texts]
-        scores[name] = METRICS[name](texts[0], texts[1:])
+        if name == "f1" or (name == "exact" and choices):
+            expected, found = classify(reply, references, choices)
+            scores[name] = Score(expected == found, classes=(expected, found) if name == "f1" else None)
+        elif name == "json_fields":
+            scores[name] = _json_fields(reply, references, normalize)
+        elif normalize and name in ERROR_RATES:
+            texts = [normalize_transcript(text, by_character=name == "cer") for text in (reply, *references)]
+            scores[name] = METRICS[name](texts[0], texts[1:])
+        else:
+            scores[name] = METRICS[name](reply, references)
     return scores
 
 
@@ -147,19 +164,26 @@ def merit(metric: str, value: float) -> float:
 
 
 def overall(scores: Sequence[Score]) -> float:
-    return Score(*map(sum, zip(*scores, strict=True))).value
+    return _weighted(scores)(np.ones(len(scores)))
 
 
 def paired_interval(base: Sequence[Score], tuned: Sequence[Score]) -> tuple[float, float]:
     """A paired percentile bootstrap interval for `overall(tuned) - overall(base)`."""
-    table, random = np.array([base, tuned], dtype=float), np.random.default_rng(0)
+    before, after, random = _weighted(base), _weighted(tuned), np.random.default_rng(0)
     differences = []
     for _ in range(RESAMPLES):
         counts = np.bincount(random.integers(len(base), size=len(base)), minlength=len(base))
-        before, after = counts @ table
-        differences.append(Score(*after).value - Score(*before).value)
+        differences.append(after(counts) - before(counts))
     low, high = np.quantile(differences, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
     return float(low), float(high)
+
+
+def _weighted(scores: Sequence[Score]) -> Callable[[np.ndarray], float]:
+    """The dataset's score, as a function of how often each example counts."""
+    if pairs := [score.classes for score in scores if score.classes]:
+        return ClassPairs(pairs).macro_f1
+    fractions = np.array([(score.numerator, score.denominator) for score in scores], dtype=float)
+    return lambda counts: Score(*(counts @ fractions).tolist()).value
 
 
 def _text_of(reply: object) -> str:

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..evaluation.metrics import METRICS
 from ..utils.atomic_files import replacing
+from ..utils.defaults import METRIC_NAMES
 from ..utils.distributed import on_main, processes, say
 from ..utils.errors import InputError
 from .checkpoints import mark_complete
@@ -70,7 +70,7 @@ class Display(TrainerCallback):
         logs = kwargs["logs"]
         step = f"step {state.global_step:>{len(str(state.max_steps))}}/{state.max_steps}"
         if "eval_loss" in logs:
-            scores = "".join(f"  {name} {logs[f'eval_{name}']:.4f}" for name in METRICS if f"eval_{name}" in logs)
+            scores = "".join(f"  {name} {logs[f'eval_{name}']:.4f}" for name in METRIC_NAMES if f"eval_{name}" in logs)
             say(f"{step}  evaluation {self._means([logs], 'eval_')}{scores}")
         if "loss" not in logs:
             return

@@ -1,6 +1,7 @@
 import jiwer
 import numpy as np
 import pytest
+from sklearn.metrics import f1_score
 
 from polyvlm import InputError, evaluate
 from polyvlm.evaluation.metrics import Score, paired_interval
@@ -78,3 +79,26 @@ def test_the_interval_is_paired_and_as_wide_as_theory_says():
     gain = np.arange(400) % 2 * 0.1  # Its mean has the standard error 0.05 / 20.
     interval = paired_interval(list(map(Score, base)), list(map(Score, base + gain)))
     assert interval == pytest.approx((0.05 - 1.96 * 0.0025, 0.05 + 1.96 * 0.0025), abs=3e-4)
+
+
+def test_macro_f1_is_scikit_learns_over_the_classes_of_the_references():
+    random = np.random.default_rng(0)
+    references = random.choice(list("abcde"), 200, p=[0.6, 0.2, 0.1, 0.08, 0.02]).tolist()
+    replies = [
+        text if random.random() < 0.6 and text != "e" else str(random.choice(list("abcdx"))) for text in references
+    ]
+    expected = f1_score(references, replies, labels=list("abcde"), average="macro")
+    assert evaluate([f"{text.upper()}." for text in replies], references, "f1") == {"f1": pytest.approx(expected)}
+
+
+def test_choices_that_differ_only_in_case_stay_apart():
+    assert evaluate(["a", "A", "b."], ["A", "A", "B"], "exact") == {"exact": 1}
+    scores = evaluate(["a", "A", "b."], ["A", "A", "B"], "exact,f1", choices=["a", "A", "B"])
+    assert scores == pytest.approx({"exact": 2 / 3, "f1": (2 / 3 + 1) / 2})
+
+
+def test_normalize_lets_a_fields_text_differ_in_case_and_punctuation_only():
+    replies = ['{"shop": "ace ltd", "total": "8.2", "date": ""}']
+    references = ['{"shop": "ACE, LTD.", "total": "8.20", "date": null}']
+    assert evaluate(replies, references, "json_fields") == {"json_fields": 0}
+    assert evaluate(replies, references, "json_fields", normalize=True) == {"json_fields": 1 / 3}
