@@ -29,7 +29,7 @@ def chat(
     thinking: options.Thinking = None,
     dtype: options.Dtype = Precision.auto,
     quantize: options.Quantize = None,
-    compile: options.Compile = False,
+    compile: options.Compile = None,
 ) -> None:
     """Talk to a model about images, documents, videos and audio."""
     from ..inference.chat import Chat

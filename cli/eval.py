@@ -37,7 +37,7 @@ def evaluate(
     batch_size: options.BatchSize = BATCH_SIZE,
     dtype: options.Dtype = Precision.auto,
     quantize: options.Quantize = None,
-    compile: options.Compile = False,
+    compile: options.Compile = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Start again, replacing the results in DIR.")] = False,
 ) -> None:
     """Score a model's replies, and an adapter's beside its base's. After an interruption, the same command resumes."""

@@ -20,7 +20,10 @@ def option(panel: str, text: str, *names: str, **limits: Any) -> Any:
 Model = Annotated[str, Argument(metavar="MODEL", help="A hub id, a folder or an adapter.")]
 Dtype = Annotated[Precision, Option(help="The type of the weights. 'auto' keeps the checkpoint's.")]
 Quantize = Annotated[Quantization | None, Option(help="Quantize the decoder as it loads.")]
-Compile = Annotated[bool, Option("--compile", help="Decode faster, with code that is compiled once for this machine.")]
+Compile = Annotated[
+    bool | None,
+    Option(help="Decode with code that is compiled once for this machine. Default: on a CPU, if the model allows it."),
+]
 BatchSize = Annotated[int, Option(min=1, help="The largest number of examples in a batch, in each process.")]
 
 Data = Annotated[

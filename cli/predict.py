@@ -36,7 +36,7 @@ def predict(
     batch_size: options.BatchSize = BATCH_SIZE,
     dtype: options.Dtype = Precision.auto,
     quantize: options.Quantize = None,
-    compile: options.Compile = False,
+    compile: options.Compile = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Start again, replacing the predictions in FILE.")] = False,
 ) -> None:
     """Answer every example of a dataset. After an interruption, the same command resumes."""

@@ -46,7 +46,7 @@ def serve(
     thinking: options.Thinking = None,
     dtype: options.Dtype = Precision.auto,
     quantize: options.Quantize = None,
-    compile: options.Compile = False,
+    compile: options.Compile = None,
 ) -> None:
     """Serve a model through OpenAI's chat API and on a web page."""
     if missing := [name for name in _EXTRA if find_spec(name) is None]:

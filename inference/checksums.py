@@ -22,7 +22,7 @@ class Checksums:
     processor: MultimodalProcessor
     dtype: str
     quantize: str | None
-    compile: bool
+    compile: bool | None
     generate_kwargs: dict[str, float]
 
     def __post_init__(self) -> None:
@@ -53,7 +53,7 @@ class Checksums:
     def _checksum(self, example: Example, options: dict[str, object]) -> str:
         task, question = self.processor.task, question_of(example)
         settings = [self._weights, self.dtype, self.quantize, self._grammar, options, self.generate_kwargs]
-        if self.compile and self.quantize:  # Its head is in 8 bits. Otherwise compiling changes only the rounding.
+        if self.compile and self.quantize:  # Only `--compile` puts the head in 8 bits. The rest is rounding.
             settings.append("compile")
         asked: list[object] = [question, example.get("tools"), example.get("chat_template_kwargs")]
         if task.complete(parsed := parse_messages(question)) != parsed:

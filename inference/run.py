@@ -22,7 +22,7 @@ class PredictionRun:
     processor: MultimodalProcessor  # Its task says how the model is asked.
     dtype: str
     quantize: str | None
-    compile: bool
+    compile: bool | None
     batch_size: int
     generate_kwargs: dict[str, float]
 

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 
 from ..configs.base import MultimodalConfig
-from ..modeling.compiled.choice import compile_decoding
+from ..modeling.compiled.choice import compile_decoding, compile_if_possible
 from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.task import Task
 from ..processors.stock.processor import StockProcessor
@@ -59,6 +59,7 @@ def load(
     """
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"`source` is a {type(source).__name__}. Pass a hub id or the path of a folder.")
+    require_flag("compile", compile)
     name = os.path.expanduser(source)
     processor = load_processor(name, task)
     return load_model(name, dtype, quantize, device_map, modalities, compile), processor
@@ -101,16 +102,16 @@ def load_model(
     quantize: str | None = None,
     device_map: DeviceMap = "auto",
     modalities: Sequence[str] | None = None,
-    compile: bool = False,
+    compile: bool | None = False,
 ) -> PreTrainedModel:
-    """The model that `load` returns."""
-    require_flag("compile", compile)
+    """The model that `load` returns. `compile=None` is the commands' default: the C++ step wherever it can run."""
     config = load_config(name)
     is_stock = not isinstance(config, MultimodalConfig)
     if compile and is_stock:
         print(f"The model decodes without compiling: {config.model_type} runs in transformers' class.", file=sys.stderr)
-    elif compile:
-        compile_decoding(plain := load_model(name, dtype, quantize, device_map, modalities))
+    elif compile is not False and not is_stock:
+        plain = load_model(name, dtype, quantize, device_map, modalities)
+        (compile_decoding if compile else compile_if_possible)(plain)
         return plain
     if (base := base_of(name)) and read_json(name, "adapter_config.json", {}).get("num_virtual_tokens"):
         from peft import PeftModel  # Only its wrapper adds virtual tokens.

@@ -31,7 +31,7 @@ def serve(
     processor: MultimodalProcessor,
     dtype: str,
     quantize: str | None,
-    compile: bool,
+    compile: bool | None,
     settings: ServerSettings,
 ) -> None:
     config = load_config(model).get_text_config()
@@ -55,7 +55,7 @@ def load_engine(
     processor: MultimodalProcessor,
     dtype: str,
     quantize: str | None,
-    compile: bool,
+    compile: bool | None,
     settings: ServerSettings,
 ) -> Engine:
     """As in `polyvlm eval`, an adapter's base gets the adapter's task."""

@@ -54,8 +54,8 @@ def library(command: tuple[str, ...], flags: tuple[str, ...]) -> ctypes.CDLL:
         folder = cached_assets_path("polyvlm", "compiled")
         path = next(filter(_is_intact, folder.glob(f"step-{key}-*.so")), None)
         if path is None:
-            print("Compiling the decoder for this CPU. It takes under a minute, and only once.", file=sys.stderr)
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                print("Compiling the decoder for this CPU. It takes under a minute, and only once.", file=sys.stderr)
                 run_compiler(command, *flags, "-shared", SOURCES[0], "-o", draft := Path(scratch, "step.so"))
                 path = draft.replace(folder / f"step-{key}-{_digest(draft.read_bytes())}.so")
         return ctypes.CDLL(str(path))

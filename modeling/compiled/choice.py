@@ -1,6 +1,8 @@
-"""What `compile=True` does to a model."""
+"""What `compile=True` does to a model, and what the commands do by default."""
 
 import sys
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from transformers import CompileConfig
@@ -25,6 +27,18 @@ def compile_decoding(wrapped: Any) -> None:
             use_torch_compile(model)
     except Unavailable as reason:
         print(f"The model decodes without compiling: {reason}.", file=sys.stderr)
+
+
+def compile_if_possible(model: Any) -> None:
+    """Set up the C++ step where it can run, and say nothing where it cannot.
+
+    No one has asked for it, so it must change no more than the rounding. A quantized model keeps its head as it is.
+    """
+    if unwrap(model) is model and has_kernel(model):
+        with suppress(Unavailable):
+            KernelWeights(model, quantize_head=False)
+            kernel()
+            model.compiled_steps = partial(KernelSteps, quantize_head=False, warn=False)
 
 
 def use_torch_compile(model: Any) -> None:

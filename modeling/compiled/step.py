@@ -45,8 +45,8 @@ class KernelSteps:
     The cache remains a `DynamicCache`, but its tensors become views of one buffer that has room to grow.
     """
 
-    def __init__(self, model: MultimodalForCausalLM) -> None:
-        self.model = model
+    def __init__(self, model: MultimodalForCausalLM, quantize_head: bool = True, warn: bool = True) -> None:
+        self.model, self.quantize_head, self.warn = model, quantize_head, warn
         self._buffer = torch.empty(0)
         self._views: tuple[torch.Tensor, ...] = ()
         self._is_verified = self._is_refused = False
@@ -62,7 +62,8 @@ class KernelSteps:
                 return MultimodalMoeCausalLMOutputWithPast(logits=logits, cache=inputs["cache"])
         except Unavailable as reason:
             self._is_refused = True
-            warnings.warn(f"The model decodes without its compiled step: {reason}.", stacklevel=1)
+            if self.warn:
+                warnings.warn(f"The model decodes without its compiled step: {reason}.", stacklevel=1)
         return self.model(**inputs)
 
     @cached_property
@@ -75,7 +76,7 @@ class KernelSteps:
         if self.model.training or torch.is_autocast_enabled("cpu"):
             raise Unavailable("it runs in training mode or under autocast")
         self._kernel = kernel()
-        return KernelWeights(self.model)
+        return KernelWeights(self.model, self.quantize_head)
 
     def _run_and_verify(self, inputs: dict[str, Any]) -> torch.Tensor:
         """Run the kernel. The first time that the model has this layout, compare its logits with the plain step's."""

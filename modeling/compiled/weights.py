@@ -73,9 +73,10 @@ class KernelWeights:
     """A model as `step.cpp` reads it. Raises `Unavailable` for any module or shape that the kernel would get wrong.
 
     `decoder` points into tensors that this object keeps alive. `layout` lists each tensor's dtype and shape.
+    With `quantize_head`, a decoder that is quantized gets an 8-bit copy of its head.
     """
 
-    def __init__(self, model: MultimodalForCausalLM) -> None:
+    def __init__(self, model: MultimodalForCausalLM, quantize_head: bool = True) -> None:
         self._tensors: list[torch.Tensor] = []
         self.layout: list[tuple[torch.dtype, tuple[int, ...]]] = []
         self.is_quantized = False
@@ -102,7 +103,7 @@ class KernelWeights:
         )
         has_quantized_layers = self.is_quantized
         head = self._linear(model.lm_head, None, self.width)
-        if has_quantized_layers and class_name(model.lm_head) == allowed.LINEAR:
+        if quantize_head and has_quantized_layers and class_name(model.lm_head) == allowed.LINEAR:
             head.weight = self._int8_matrix(*_int8_copy(model.lm_head))
         self.decoder = Decoder(layers, len(layers), self.head_size, self._norm(decoder.norm, self.width), head)
 

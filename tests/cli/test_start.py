@@ -1,4 +1,4 @@
-"""The command reads its arguments before it imports torch, and `--compile` reaches the model."""
+"""The command reads its arguments before it imports torch, and decodes with the compiled step by default."""
 
 import subprocess
 import sys
@@ -52,16 +52,24 @@ def test_importing_registers_the_families(minicpm, start):
 @pytest.mark.parametrize(
     "arguments", ["chat 0.png --prompt Why?", "predict t.csv --out p.jsonl", "eval t.csv --out e --metric exact"]
 )
-def test_compile_changes_no_result(minicpm, arguments, capsys):
+def test_compiling_is_the_default_and_changes_no_result(minicpm, arguments, capsys):
     name, *rest = arguments.split()
     results = []
-    for flags in ([], ["--compile"]):
+    for flags in (["--no-compile"], []):
         flags += ["--max-new-tokens", "4", "--temperature=0" if name == "chat" else "--overwrite"]
         with mock.patch.object(KernelSteps, "_show", autospec=True, side_effect=KernelSteps._show) as steps:
             assert main([name, str(minicpm.folder), *rest, *flags]) == 0
-        assert steps.called == ("--compile" in flags)
+        assert steps.called == ("--no-compile" not in flags)
         results.append([capsys.readouterr().out, *map(read_lines, Path().rglob("*.jsonl"))])
     assert results[0] == results[1]
+
+
+@pytest.mark.usefixtures("table", "needs_compiler")
+def test_predictions_resume_with_and_without_the_default(minicpm, capsys):
+    command = ["predict", str(minicpm.folder), "t.csv", "--out", "p.jsonl", "--max-new-tokens=2", "--quantize=8bit"]
+    assert main([*command, "--no-compile"]) == main(command) == 0
+    assert "has 5 of the 5 predictions already" in capsys.readouterr().out
+    assert main([*command, "--compile"]) == 1  # Its head would be in 8 bits.
 
 
 @pytest.mark.slow

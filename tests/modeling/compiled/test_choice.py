@@ -10,6 +10,7 @@ from peft import PromptTuningConfig, get_peft_model
 from torch._dynamo.utils import counters
 
 import polyvlm
+from polyvlm.loading.load import load_model
 from polyvlm.modeling.compiled import build
 
 from ...helpers import GREEDY, assert_close, count_calls, image, user
@@ -36,6 +37,29 @@ def test_torch_compile_is_not_used_while_the_model_has_hooks(checkpoints):
         model.generate(**tiny.inputs([user("Hi")]), **GREEDY)
     assert model.compile_options
     assert len(calls) == GREEDY["max_new_tokens"]
+
+
+@pytest.mark.usefixtures("needs_compiler")
+@pytest.mark.filterwarnings("error:The model decodes")
+@pytest.mark.parametrize("obstacle", ["compiler", "experts", "adapter", "hook"])
+def test_the_commands_default_falls_back_quietly(checkpoints, obstacle, tmp_path, monkeypatch, capsys):
+    tiny = checkpoints("intern-s1-moe" if obstacle == "experts" else "llava-onevision")
+    if obstacle == "compiler":
+        monkeypatch.setenv("CXX", "no-such-g++")
+    if obstacle == "adapter":
+        with_adapter(base := tiny.load(), polyvlm.lora_config(base, use_dora=True)).save_pretrained(tmp_path)
+    model = load_model(str(tmp_path if obstacle == "adapter" else tiny.folder), "float32", None, "cpu", compile=None)
+    if obstacle == "hook":
+        count_calls(model.get_decoder().layers[0].mlp)
+    assert_equals_plain(model, tiny.inputs([user("Hi")]), uses_kernel=False)
+    assert not model.compile_options
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("needs_compiler")
+def test_the_commands_default_keeps_the_head_of_a_quantized_model(onevision):
+    model = load_model(str(onevision.folder), "float32", "4bit", "cpu", compile=None)
+    assert_equals_plain(model, onevision.inputs([user("Hi")]))
 
 
 def test_virtual_tokens_and_a_wrong_value(onevision, tmp_path, capsys):
