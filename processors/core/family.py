@@ -16,7 +16,7 @@ from ..media.sampling import Timeline
 from ..media.video import Video, read_video
 from .marks import protect
 from .messages import Media, Options, check_text
-from .options import PIXEL_OPTIONS, merge_options, options_for, split_options
+from .options import PIXEL_OPTIONS, merge_options, split_options
 from .pairing import distribute, locate
 from .processor import MAX_FRAMES, MultimodalProcessor, located_in_batch
 from .sequences import Item, Span, TokenSequence, pad_sequences
@@ -60,7 +60,7 @@ class FamilyProcessor(MultimodalProcessor):
         """A prompt's texts and prepared media, in order. Override this if one item affects how another is prepared."""
 
         def prepared(media: Media) -> Item:
-            merged = options_for(media, options)
+            merged = self.item_options(media, options)
             return media.prepare_once(merged, partial(self.prepare, media, merged))
 
         return [part if isinstance(part, str) else prepared(part) for part in parts]

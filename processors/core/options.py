@@ -14,6 +14,10 @@ VIDEO_OPTIONS = ("num_frames", "fps", "do_sample_frames")
 AUDIO_FLAGS = ("use_audio_in_video", "load_audio_from_video")  # Qwen's name, and transformers'.
 THINKING_OPTIONS = ("enable_thinking", "thinking_mode", "thinking")
 PIXEL_OPTIONS = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
+BUDGET_OPTIONS = ("image_tokens", "enlarge_images")
+# The models' own options for how many placeholders an image takes. `image_tokens` is their alternative.
+TILING_OPTIONS: tuple[str, ...] = ("size", "min_pixels", "max_pixels", "max_soft_tokens", "max_slice_nums")
+TILING_OPTIONS += ("do_image_splitting", "crop_to_patches", "min_patches", "max_patches")
 MEDIA_GROUPS = {"image": "images_kwargs", "video": "videos_kwargs"}
 # Images and videos both take these, so one that is given in a group stays in it.
 _SHARED_OPTIONS: tuple[str, ...] = (*PIXEL_OPTIONS, "size", "resample", "min_pixels", "max_pixels", "max_soft_tokens")
@@ -80,6 +84,10 @@ def check_names(names: Iterable[str], known: Collection[str]) -> None:
 def merge_options(defaults: Options, overrides: Options) -> Options:
     """`defaults` with `overrides`. An override such as `fps` also replaces its alternatives, such as `num_frames`."""
     defaults, overrides = flatten_options(defaults), flatten_options(overrides)
+    if "image_tokens" in overrides:
+        defaults = _without_tiling(defaults)
+    elif tiling_names(overrides):
+        defaults.pop("image_tokens", None)
     alternatives = (VIDEO_OPTIONS, AUDIO_FLAGS, THINKING_OPTIONS)
     replaced = {name for names in alternatives if overrides.keys() & set(names) for name in names}
     merged = {name: value for name, value in defaults.items() if name not in replaced} | overrides
@@ -89,6 +97,19 @@ def merge_options(defaults: Options, overrides: Options) -> Options:
         group: _shared_options(defaults, group) | _shared_options(overrides, group) for group in MEDIA_GROUPS.values()
     }
     return {name: value for name, value in merged.items() if name not in _SHARED_OPTIONS} | groups
+
+
+def tiling_names(options: Options) -> list[str]:
+    """The model's own options with which `options` set how an image is tiled."""
+    return [name for name in TILING_OPTIONS if name in options or name in options.get("images_kwargs", {})]
+
+
+def _without_tiling(options: Options) -> Options:
+    """`options` without those that tile an image. One that videos also take stays in force for them."""
+    groups = {group: _shared_options(options, group) for group in MEDIA_GROUPS.values()}
+    groups["images_kwargs"] = {k: value for k, value in groups["images_kwargs"].items() if k not in TILING_OPTIONS}
+    others = {name: options[name] for name in options if name not in (*TILING_OPTIONS, *_SHARED_OPTIONS, *groups)}
+    return others | {group: values for group, values in groups.items() if values} if tiling_names(options) else options
 
 
 def _shared_options(options: Options, group: str) -> Options:

@@ -1,6 +1,7 @@
 """The base processor: the steps from messages to a batch that polyvlm's families and transformers' models share."""
 
 import copy
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -8,17 +9,28 @@ from typing import Any, ClassVar, Self
 
 from transformers import BatchFeature, ProcessorMixin
 
-from ...utils.errors import InputError, located
+from ...utils.errors import InputError, located, require_flag, require_integer
 from .budget import Budget
 from .documents import expand_documents
 from .messages import Media, Message, Options, is_batch, media_of, parse_messages, refuse_lost_media, texts_of
-from .options import MEDIA_GROUPS, TEXT_OPTIONS, TextOptions, check_names, merge_options, options_for, split_options
+from .options import (
+    BUDGET_OPTIONS,
+    MEDIA_GROUPS,
+    TEXT_OPTIONS,
+    TextOptions,
+    check_names,
+    merge_options,
+    options_for,
+    split_options,
+    tiling_names,
+)
 from .sequences import TokenSequence
 from .task import Task
 from .template import Content, Template, as_typed_parts, choose_template
 from .text import TextEncoder
 
 MAX_FRAMES = 32  # From a video file, unless the model or an option says otherwise.
+_LARGE_SIDE = 4096  # Pixels.
 
 
 class MultimodalProcessor(ProcessorMixin):
@@ -65,6 +77,17 @@ class MultimodalProcessor(ProcessorMixin):
         """The model's inputs for `sequences`, of which those shorter than `length` are padded."""
         raise NotImplementedError
 
+    def least_image_tokens(self, options: Options) -> int:
+        """The smallest `image_tokens` within which every image fits."""
+        raise NotImplementedError
+
+    def fit_image(self, size: tuple[int, int], options: Options, budget: float, enlarge: bool) -> Options:
+        """The model's own options that give an image of `size` the most detail in at most `budget` placeholders.
+
+        That is never more than `options` give it. Without `enlarge`, it is no more than holds all the image's pixels.
+        """
+        raise NotImplementedError
+
     # What a subclass may override.
 
     # transformers' own class, if `AutoProcessor` still returns that for this family.
@@ -73,6 +96,10 @@ class MultimodalProcessor(ProcessorMixin):
     def count_tokens(self, media: Media, options: Options) -> int:
         """A lower bound on the placeholders of loaded `media`, computed without preparing its tensors."""
         return 0
+
+    def low_detail_tokens(self) -> int:
+        """The `image_tokens` for a quick look at an image. For a model with tiles, that is one tile."""
+        return self.least_image_tokens(self.image_options())
 
     @classmethod
     def read_settings(cls, config: Any) -> dict[str, Any]:
@@ -108,7 +135,7 @@ class MultimodalProcessor(ProcessorMixin):
         """A copy of this processor with `task` as its task. It shares the tokenizer."""
         changed = copy.copy(self)
         changed.task = replace(task, processor_kwargs=merge_options({}, task.processor_kwargs), checkpoint_options={})
-        changed.sort_arguments()  # Refuse an unknown option now, and not once for every example.
+        changed.image_budget(changed.image_options())  # Refuse a wrong option now, and not once for every example.
         return changed
 
     # The interface of transformers' processors.
@@ -237,6 +264,41 @@ class MultimodalProcessor(ProcessorMixin):
         template.check()
         return template.with_readable_content(self.markers), *split_options(options, self.option_names())
 
+    def image_options(self) -> Options:
+        """The task's options for an image."""
+        return options_for(Media("image", None), self.sort_arguments()[2])
+
+    def fixed_image_options(self) -> Options:
+        """The task's options for a program that has only the model's own, and the same for every image.
+
+        They are those of a large square image, and keep every image within `image_tokens`.
+        """
+        options = self.image_options()
+        own = {name: value for name, value in options.items() if name not in BUDGET_OPTIONS}
+        if "image_tokens" not in options:
+            return own
+        return own | self.fit_image((_LARGE_SIDE, _LARGE_SIDE), own, options["image_tokens"], enlarge=True)
+
+    def image_budget(self, options: Options) -> tuple[float, bool]:
+        """The checked values of `image_tokens` and `enlarge_images` in an image's `options`."""
+        require_flag("enlarge_images", enlarge := options.get("enlarge_images", True))
+        if "image_tokens" not in options:
+            return math.inf, enlarge
+        require_integer("image_tokens", budget := options["image_tokens"])
+        if names := tiling_names(options):
+            raise InputError(f"`image_tokens` and `{names[0]}` both set how an image is tiled. Keep one.")
+        if budget < (least := self.least_image_tokens(options)):
+            raise InputError(f"`image_tokens` is {budget}, and this model needs at least {least}. Pass that or more.")
+        return budget, enlarge
+
+    def item_options(self, media: Media, options: Options) -> Options:
+        """The options for loaded `media`, with the model's own in the place of `image_tokens` and `enlarge_images`."""
+        merged = options_for(media, options)
+        own = {name: value for name, value in merged.items() if name not in BUDGET_OPTIONS}
+        if media.modality != "image" or (budget := self.image_budget(merged)) == (math.inf, True):
+            return own
+        return own | self.fit_image(media.loaded.size, own, *budget)
+
     def parse(self, conversation: object) -> list[Message]:
         messages = expand_documents(parse_messages(conversation))
         self._check_modalities(media_of(messages))
@@ -277,11 +339,10 @@ class MultimodalProcessor(ProcessorMixin):
                     raise InputError(f"it has no source. Give it a `path`, a `url` or the `{item.modality}` itself.")
                 check_names(item.options, self.part_options(item.modality))
         for number, item in enumerate(media, 1):
-            merged = options_for(item, options)
             with located(f"item {number} of {len(media)}") if len(media) > 1 else nullcontext():
                 if item.loaded is None:
-                    item.loaded = self.load_media(item, merged)
-                tokens = self.count_tokens(item, merged)
+                    item.loaded = self.load_media(item, options_for(item, options))
+                tokens = self.count_tokens(item, self.item_options(item, options))
             budget.add(item.loaded, tokens)
 
 

@@ -1,5 +1,6 @@
 """SmolVLM's processor. The pixels come from transformers' image processor."""
 
+import copy
 import math
 from dataclasses import replace
 from typing import Any, ClassVar, Self
@@ -15,7 +16,7 @@ from ...utils.errors import InputError, require_flag, require_integer
 from ..core.family import FamilyProcessor
 from ..core.marks import SPAN
 from ..core.messages import Media, Message, Options
-from ..core.options import PIXEL_OPTIONS, VIDEO_OPTIONS, flatten_options, options_for, pixel_options
+from ..core.options import BUDGET_OPTIONS, PIXEL_OPTIONS, VIDEO_OPTIONS, pixel_options
 from ..core.sequences import Item, Span
 from ..core.task import Task
 from ..core.template import Content, Template, as_typed_parts
@@ -33,7 +34,10 @@ class Idefics3Processor(FamilyProcessor):
 
     config_class: ClassVar[type[SmolConfig]] = Idefics3Config
     stock_class: ClassVar[type[transformers.ProcessorMixin]] = transformers.Idefics3Processor
-    media_options = {"image": ("do_image_splitting", "size", *PIXEL_OPTIONS), "video": (*VIDEO_OPTIONS, *PIXEL_OPTIONS)}
+    media_options = {
+        "image": (*BUDGET_OPTIONS, "do_image_splitting", "size", *PIXEL_OPTIONS),
+        "video": (*VIDEO_OPTIONS, *PIXEL_OPTIONS),
+    }
     media_input_names = {
         "image": ("pixel_values", "image_num_tiles"),
         "video": ("pixel_values_videos", "video_num_frames"),
@@ -78,9 +82,11 @@ class Idefics3Processor(FamilyProcessor):
 
     def with_task(self, task: Task) -> Self:
         """`AutoProcessor` gives transformers' class, which knows no task, so the tiling also goes into the settings."""
-        original = self._tiling(self.task.checkpoint_options)
-        tiling = self._tiling(original | options_for(Media("image", None), flatten_options(task.processor_kwargs)))
-        changed = super().with_task(task)
+        plain = copy.copy(self)
+        plain.image_seq_len = self._tokens_per_tile(original := self._tiling({}))
+        plain.image_processor = type(self.image_processor).from_dict(self.image_processor.to_dict() | original)
+        changed = FamilyProcessor.with_task(plain, task)
+        tiling = changed._tiling(changed.fixed_image_options())
         changed.task = replace(changed.task, checkpoint_options={} if tiling == original else original)
         changed.image_seq_len = self._tokens_per_tile(tiling)
         changed.image_processor = type(self.image_processor).from_dict(self.image_processor.to_dict() | tiling)
@@ -100,11 +106,27 @@ class Idefics3Processor(FamilyProcessor):
         return super().locate_media(prompt.replace(_IMAGE + SPAN, _VIDEO), media)
 
     def count_tokens(self, media: Media, options: Options) -> int:
-        tiling = self._tiling(options)
         if media.modality == "video":
-            return len(media.loaded.frames) * self._tokens_per_tile(tiling)
-        tiles = self.image_processor.get_number_of_image_patches(*media.loaded.size[::-1], tiling)[0]
-        return max(tiles, 1) * self._tokens_per_tile(tiling)
+            return len(media.loaded.frames) * self.least_image_tokens(options)
+        return self._image_tokens(media.loaded.size, options)
+
+    def least_image_tokens(self, options: Options) -> int:
+        return self._tokens_per_tile(self._tiling(options))
+
+    def fit_image(self, size: tuple[int, int], options: Options, budget: float, enlarge: bool) -> Options:
+        """The longest edge shrinks by whole tiles, down to the image that is not split."""
+        tiling = self._tiling(options)
+        tile, edge = tiling["max_image_size"]["longest_edge"], tiling["size"]["longest_edge"]
+        edge = min(edge, _LARGEST_TILE, math.inf if enlarge else math.ceil(max(size) / tile) * tile)
+        while edge > tile:
+            if self._image_tokens(size, tiling | {"size": {"longest_edge": edge}}) <= budget:
+                return {"size": {"longest_edge": edge}}
+            edge = (edge - 1) // tile * tile
+        return {"do_image_splitting": False}
+
+    def _image_tokens(self, size: tuple[int, int], options: Options) -> int:
+        tiles = self.image_processor.get_number_of_image_patches(*size[::-1], self._tiling(options))[0]
+        return max(tiles, 1) * self.least_image_tokens(options)
 
     def prepare(self, media: Media, options: Options) -> Item:
         tiling = self._tiling(options) | pixel_options(options)
@@ -133,6 +155,7 @@ class Idefics3Processor(FamilyProcessor):
         return output["pixel_values"][0], int(output["rows"][0][0]), int(output["cols"][0][0])
 
     def _tiling(self, options: Options) -> Options:
+        options = self.task.checkpoint_options | options  # The image processor's settings hold the task's tiling.
         tiling = {name: options.get(name, getattr(self.image_processor, name)) for name in _TILING_OPTIONS}
         require_flag("do_image_splitting", tiling["do_image_splitting"])
         for name in _TILING_OPTIONS[1:]:
