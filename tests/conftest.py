@@ -12,6 +12,7 @@ from .helpers import ROOT, Checkpoint
 from .tiny import NAMES, TINY_MODELS
 
 transformers.logging.disable_progress_bar()
+os.environ["POLYVLM_FEATURE_CACHE_GIB"] = "0"  # No test depends on an earlier one, or fills the user's cache.
 if os.environ.get("PYTEST_XDIST_WORKER"):
     torch.set_num_threads(1)
 

@@ -5,17 +5,18 @@ from typing import Any
 import torch
 from transformers import Trainer
 
+from ..inference.feature_cache import FrozenInputs
 from ..processors.core.processor import MultimodalProcessor
-from .feature_cache import FeatureCache, FrozenInputs
+from .feature_cache import TrainingCache
 
 
 class CachedTrainer(Trainer):
-    feature_cache: FeatureCache
+    feature_cache: TrainingCache
 
     def _make_cache(
         self, model: torch.nn.Module, processor: MultimodalProcessor, reference: torch.nn.Module | None
     ) -> None:
-        self.feature_cache = FeatureCache(model, processor, reference)
+        self.feature_cache = TrainingCache(model, processor, reference)
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:  # All processes must then run the same encoders.
             self.feature_cache.inputs = FrozenInputs()
 

@@ -66,6 +66,12 @@ class Backend(ABC):
     def feature_weights(self, modality: str) -> dict[str, nn.Parameter]:
         """The weights that may decide the features of `modality`, by their full names."""
 
+    def encoder_modules(self) -> dict[str, nn.Module]:
+        """The modules outside of the decoder and the head, by their full names."""
+        others = (self.model.get_decoder(), self.model.get_output_embeddings())
+        elsewhere = {inner for module in others if module is not None for inner in module.modules()}
+        return {name: module for name, module in self.model.named_modules() if module not in elsewhere}
+
     def _weights_outside(self, modules: Collection[nn.Module | None]) -> dict[str, nn.Parameter]:
         others = (self.model.get_decoder(), self.model.get_output_embeddings(), *modules)
         elsewhere = {weight for module in others if module is not None for weight in module.parameters()}

@@ -14,7 +14,7 @@ import polyvlm
 from polyvlm import ChatCollator, InputError, lora_config
 from polyvlm.cli.main import main
 from polyvlm.modeling.backends import checks
-from polyvlm.training.feature_cache import FeatureCache, ItemCollator
+from polyvlm.training.feature_cache import TrainingCache, ItemCollator
 
 from ..helpers import assert_close, count_calls, image, pil_image, read_json, reply, tensors_in, user, video
 from ..training.runs import assert_same_weights, chat, interrupt, launch_two, train, write_examples
@@ -66,7 +66,7 @@ def test_cached_features_and_selected_labels_give_the_plain_loss_and_gradients(s
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     plain = model(**ChatCollator(processor)(examples)).loss
 
-    cache, collator = FeatureCache(model, processor), ItemCollator(processor)
+    cache, collator = TrainingCache(model, processor), ItemCollator(processor)
     cache.budget, collator.inputs = 2**30, cache.inputs
     cache.completed(collator(examples))
     assert cache.backend.selects_labels()

@@ -7,7 +7,7 @@ from peft import get_peft_model
 from polyvlm import ChatCollator, lora_config
 from polyvlm.modeling.layers.encoder import EncoderBlock
 from polyvlm.training import run as train_run
-from polyvlm.training.feature_cache import FeatureCache, ItemCollator
+from polyvlm.training.feature_cache import TrainingCache, ItemCollator
 
 from ..helpers import assert_close, count_calls, image, pil_image, reply, user
 from .runs import assert_same_weights, train
@@ -17,7 +17,7 @@ PICTURES = [{"messages": [user(image(40, 40, seed), "?"), reply("A")]} for seed 
 
 def with_cache(tiny, model, budget=2**30, **options):
     """A cache for `model`, and a function from examples to their loss through it."""
-    cache, collator = FeatureCache(model, tiny.processor), ItemCollator(tiny.processor, **options)
+    cache, collator = TrainingCache(model, tiny.processor), ItemCollator(tiny.processor, **options)
     cache.budget, collator.inputs = budget, cache.inputs
     return cache, lambda examples: model(**cache.completed(collator(examples))).loss
 
