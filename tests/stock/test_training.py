@@ -14,7 +14,7 @@ import polyvlm
 from polyvlm import ChatCollator, InputError, lora_config
 from polyvlm.cli.main import main
 from polyvlm.modeling.backends import checks
-from polyvlm.training.feature_cache import TrainingCache, ItemCollator
+from polyvlm.training.feature_cache import ItemCollator, TrainingCache
 
 from ..helpers import assert_close, count_calls, image, pil_image, read_json, reply, tensors_in, user, video
 from ..training.runs import assert_same_weights, chat, interrupt, launch_two, train, write_examples

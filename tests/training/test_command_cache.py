@@ -7,7 +7,7 @@ from peft import get_peft_model
 from polyvlm import ChatCollator, lora_config
 from polyvlm.modeling.layers.encoder import EncoderBlock
 from polyvlm.training import run as train_run
-from polyvlm.training.feature_cache import TrainingCache, ItemCollator
+from polyvlm.training.feature_cache import ItemCollator, TrainingCache
 
 from ..helpers import assert_close, count_calls, image, pil_image, reply, user
 from .runs import assert_same_weights, train
