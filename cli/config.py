@@ -2,6 +2,7 @@
 
 import json
 import os
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,8 @@ from typer import Context
 from ..utils.errors import InputError, located
 
 _NOT_STORED = ("config", "overwrite")
-# A flag for one of each pair cancels the file's value for the other.
-_ALTERNATIVES = (("epochs", "max_steps"), ("eval_split", "eval_data"), ("schema", "choices"))
+# A flag for one of each group cancels the file's values for the others.
+_ALTERNATIVES = (("epochs", "max_steps"), ("eval_split", "eval_data"), ("schema", "choices", "fields"))
 
 
 def read_config(context: Context, path: Path | None) -> Path | None:
@@ -54,7 +55,7 @@ def _value(node: yaml.Node, parameter: Any) -> Any:
         return None if node.tag.endswith(":null") else [node.value] if takes_several else node.value
     if isinstance(node, yaml.SequenceNode) and takes_several:
         return [_text(entry) for entry in node.value]
-    if isinstance(node, yaml.SequenceNode) and parameter.name == "choices":
+    if isinstance(node, yaml.SequenceNode) and parameter.name in ("choices", "fields"):
         return ",".join('"' + _text(entry).replace('"', '""') + '"' for entry in node.value)
     if isinstance(node, yaml.MappingNode) and parameter.name == "columns":
         return [f"{_text(role)}={name}" for role, names in node.value for name in _value(names, parameter) or [""]]
@@ -76,7 +77,7 @@ def overridden(context: Context) -> dict[str, Any]:
     """The default of each argument that the file sets but that a flag for its alternative cancels."""
     sources = {name: getattr(context.get_parameter_source(name), "name", None) for name in context.params}
     defaults = {parameter.name: parameter.default for parameter in context.command.params}
-    pairs = (pair[::step] for pair in _ALTERNATIVES for step in (1, -1))
+    pairs = (pair for group in _ALTERNATIVES for pair in permutations(group, 2))
     return {
         name: defaults[name]
         for name, other in pairs

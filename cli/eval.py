@@ -32,6 +32,7 @@ def evaluate(
     processor_kwargs: options.ProcessorKwargs = "{}",
     schema: options.Schema = None,
     choices: options.Choices = None,
+    fields: options.Fields = None,
     max_new_tokens: options.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
     thinking: options.Thinking = None,
     batch_size: options.BatchSize = BATCH_SIZE,
@@ -50,7 +51,7 @@ def evaluate(
     from .tasks import task_processor
 
     metrics, out = parse_metrics(metric), out.expanduser()
-    processor = task_processor(model, task, system, processor_kwargs, thinking, schema, choices, prompt)
+    processor = task_processor(model, task, system, processor_kwargs, thinking, schema, choices, prompt, fields)
     generate_kwargs = {"max_new_tokens": max_new_tokens, **options.sampling(0)}
     run = PredictionRun(model, processor, dtype, quantize, compile, batch_size, generate_kwargs)
     with joined_processes():

@@ -52,6 +52,7 @@ ProcessorKwargs = Annotated[str, option(TASK, 'Options of the processor, such as
 Thinking = Annotated[bool | None, option(TASK, "Reason before answering. Default: as the task or the checkpoint says.")]
 Schema = Annotated[Path | None, option(TASK, "A JSON schema that each reply must follow.", metavar="FILE")]
 Choices = Annotated[str | None, option(TASK, "The labels that a reply may be.", metavar="A,B,C")]
+Fields = Annotated[str | None, option(TASK, "The columns whose cells are the reply, as JSON.", metavar="A,B,C")]
 
 MaxNewTokens = Annotated[int, option(REPLIES, "The largest number of tokens in a reply.", min=1)]
 
@@ -63,19 +64,21 @@ def parse_processor_kwargs(text: str) -> dict[str, object]:
         raise InputError(f"""--processor-kwargs is {text!r}. Give a JSON object, such as '{{"fps": 1}}'.""") from None
 
 
-def parse_constraint(schema: Path | None, choices: str | None) -> dict[str, Any]:
-    """`schema` and `choices` as `Chat.send` takes them, checked. A label with a comma is written in double quotes."""
+def parse_constraint(schema: Path | None, choices: str | None, fields: str | None = None) -> dict[str, Any]:
+    """`schema`, `choices` and `fields` as a task takes them, checked."""
     from ..inference.constraints import grammar_of
 
     try:
         content = None if schema is None else json.loads(schema.expanduser().read_bytes()) or {}
     except (OSError, ValueError) as error:
         raise InputError(f"--schema {schema} cannot be read ({error}). Give a file with a JSON schema.") from None
-    labels = (
-        None if choices is None else [label.strip() for label in next(csv.reader([choices], skipinitialspace=True))]
-    )
-    grammar_of(content, labels)
-    return {"schema": content, "choices": labels}
+    grammar_of(content, labels := _parse_names(choices))
+    return {"schema": content, "choices": labels, "fields": _parse_names(fields)}
+
+
+def _parse_names(text: str | None) -> list[str] | None:
+    """A name that holds a comma is written in double quotes."""
+    return None if text is None else [name.strip() for name in next(csv.reader([text], skipinitialspace=True))]
 
 
 def sampling(temperature: float | None) -> dict[str, float]:

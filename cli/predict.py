@@ -30,6 +30,7 @@ def predict(
     processor_kwargs: options.ProcessorKwargs = "{}",
     schema: options.Schema = None,
     choices: options.Choices = None,
+    fields: options.Fields = None,
     max_new_tokens: options.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
     temperature: Annotated[float, options.option(options.REPLIES, "For sampling; 0 is greedy.", min=0)] = 0,
     thinking: options.Thinking = None,
@@ -49,7 +50,7 @@ def predict(
 
     if (out := out.expanduser()).suffix.lower() in _TABLE_SUFFIXES:
         raise InputError(f"predictions are written as JSON lines, and not as {out.suffix}. End `--out` with .jsonl.")
-    processor = task_processor(model, task, system, processor_kwargs, thinking, schema, choices, prompt)
+    processor = task_processor(model, task, system, processor_kwargs, thinking, schema, choices, prompt, fields)
     generate_kwargs = {"max_new_tokens": max_new_tokens, **options.sampling(temperature)}
     run = PredictionRun(model, processor, dtype, quantize, compile, batch_size, generate_kwargs)
     with joined_processes():

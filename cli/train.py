@@ -1,7 +1,7 @@
 """`polyvlm train`: its arguments and their defaults."""
 
+import dataclasses
 import shlex
-from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -65,6 +65,7 @@ def train(
     system: options.System = None,
     schema: options.Schema = None,
     choices: options.Choices = None,
+    fields: options.Fields = None,
     thinking: Annotated[
         bool | None, option(TASK, "Train the model to reason before it answers. Default: on if replies have reasoning.")
     ] = None,
@@ -125,9 +126,9 @@ def train(
     values |= {"processor_kwargs": options.parse_processor_kwargs(processor_kwargs), "parts": parts or None}
     values |= {"columns": columns or None, "metrics": metric or None}
     values["rewards"] = values["reward"] = parse_rewards(reward or ()) or None
-    chosen = {field.name: values[field.name] for field in fields(Settings) if field.name in values}
+    chosen = {field.name: values[field.name] for field in dataclasses.fields(Settings) if field.name in values}
     chosen["method"] = None if method == "sft" else method
-    chosen |= options.parse_constraint(values["schema"], values["choices"])
+    chosen |= options.parse_constraint(values["schema"], values["choices"], values["fields"])
     settings = Settings(**chosen)
     out = out.expanduser()
     arguments = as_config(context, values)

@@ -10,6 +10,7 @@ from ..configs.base import MEDIA_KEYS, TOKEN_TYPES
 from ..processors.core.messages import as_flag
 from ..processors.media.sources import describe
 from ..utils.errors import InputError
+from .fields import field_columns
 from .media_files import is_file, modality_of
 from .roles import MEDIA_ROLES, NAMES, PAIR_ROLES, QUESTION_KEYS, ReadOptions, matching
 from .turns import role_of
@@ -19,7 +20,10 @@ _SAMPLED = 10  # Filled cells of each column.
 
 
 class Columns:
-    """A table's `names` as they are written, their `roles`, and those of the roles that `--columns` has `named`."""
+    """A table's `names` as they are written, their `roles`, and those of the roles that `--columns` has `named`.
+
+    If the reply is made of the task's fields, `fields` has the column of each.
+    """
 
     def __init__(self, records: Iterable[object], options: ReadOptions, root: Path, is_table: bool = False) -> None:
         self.names: dict[str, str] = {}
@@ -31,8 +35,10 @@ class Columns:
             if any(counts[name] < _SAMPLED for name in row):
                 self._sample.append(row)
                 counts.update(row.keys())
-        self.roles = options.roles_among(self.names)
+        self.fields = field_columns(options.task.fields or (), self.names)
+        self.roles = options.roles_among([name for name in self.names if name not in self.fields.values()])
         self.named = dict(self.roles)
+        self._take_fields(options)
         self._find_question(options)
         self._find_reply(options)
         self._find_media(root, is_table)
@@ -49,6 +55,19 @@ class Columns:
         """The columns that have no role. A name that begins with an underscore asks for none."""
         taken = set(leaves(self.roles))
         return [name for name in self.names if name not in taken and name[:1] != "_"]
+
+    def _take_fields(self, options: ReadOptions) -> None:
+        """The fields' columns have no other role, whatever they are called."""
+        columns = list(self.fields.values())
+        for role, names in options.columns.items():
+            if name := next((name for name in names if name in columns), None):
+                raise InputError(f"its `{name}` is a field, and `--columns` names it for `{role}`. Keep one.")
+        if options.purpose in ("predict", "dpo") or "response" in options.columns:
+            self.roles["ignore"], self.fields = [*self.roles.get("ignore", ()), *columns], {}
+        elif columns:
+            self.roles["field"] = columns
+            for roles in (self.roles, self.named):
+                roles.pop("response", None)  # It comes from an earlier task.
 
     def _find_question(self, options: ReadOptions) -> None:
         has_question = options.prompt or "prompt" in self.roles or self._candidates("prompt")
@@ -73,7 +92,7 @@ class Columns:
             replies.append("text")
         if options.purpose == "predict" or "chosen" in self.roles:
             self.roles["ignore"] = [*self.roles.get("ignore", ()), *self.roles.pop("response", replies)]
-        else:
+        elif not self.fields:
             self._assign("response", replies)
             self._assign("_references", ["_references"] if "_references" in self.names else [])
         if options.purpose != "predict" and (marks := list(filter(self._is_loss_mark, self.free))):
@@ -145,6 +164,14 @@ class Columns:
         named = leaves([names for role, names in options.columns.items() if role not in optional])
         if (missing := [name for name in named if name not in self.names]) and (is_table or not is_conversation):
             raise InputError(f"it has no column `{missing[0]}`. Its columns are {columns}.")
+        needs_reply = options.purpose in ("train", "eval")
+        # Conversations have their replies, and `--columns response=NAME` names a column with the JSON.
+        needs_fields = needs_reply and (self.fields or not (is_conversation or "response" in options.columns))
+        if needs_fields and (absent := [field for field in options.task.fields or () if field not in self.fields]):
+            raise InputError(
+                f"it has no column for the field `{absent[0]}`. Its columns are {columns}. Rename one, or pass other "
+                "`--fields`, or `--task none` if the fields come from the model's task."
+            )
         if options.prompt and is_conversation:
             raise InputError("it holds whole conversations, so `--prompt` has no place in them. Leave it out.")
         if options.prompt and "prompt" in roles and "prompt" not in self.named:
@@ -159,7 +186,7 @@ class Columns:
                 raise InputError(f"{unknown} the question. Pass `--columns prompt=NAME`, or `--prompt` for all rows.")
             if (options.prompt or not is_pairs) and roles.keys().isdisjoint(MEDIA_ROLES):
                 raise InputError(f"{unknown} a question, or media for the prompt. Pass `--columns file=NAME`.")
-        if options.purpose in ("train", "eval") and not (is_conversation or "response" in roles):
+        if needs_reply and not (is_conversation or self.fields or "response" in roles):
             hint = " To learn from `chosen` and `rejected`, pass `--method dpo`." * ("rejected" in self.names)
             raise InputError(f"{unknown} the reply. Pass `--columns response=NAME`.{hint}")
 

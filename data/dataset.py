@@ -47,6 +47,7 @@ def read_dataset(
     *,
     columns: ColumnNames | None = None,
     prompt: str | None = None,
+    fields: Sequence[str] | None = None,
     split: str | None = None,
     require_reply: bool = True,
     encoding: str | None = None,
@@ -62,6 +63,7 @@ def read_dataset(
         media_root: Where relative media paths start. The default is the file's folder, or the working directory.
         columns: The columns whose names are not the usual ones, as in `{"prompt": "q", "response": "a"}`.
         prompt: One question for all rows.
+        fields: The columns whose cells are the reply, as one line of JSON. They also give a default prompt.
         split: The split of a folder or of a dataset on the hub.
         require_reply: False reads examples for `predict`. They keep their replies only if all of them have one.
         encoding: The encoding of a file that is not in UTF-8 or UTF-16, such as "cp1252".
@@ -76,6 +78,7 @@ def read_dataset(
         >>> examples = polyvlm.read_dataset("receipts.csv", columns={"response": "total"}, prompt="What is the total?")
     """
     options: dict[str, Any] = {"encoding": encoding, "sheet": sheet, "answer_format": answer_format, "pages": pages}
+    options["task"] = Task().override(fields=fields)
     examples = Examples(path, media_root, columns, prompt, split, "train" if require_reply else "predict", **options)
     if not require_reply:
         with suppress(InputError):

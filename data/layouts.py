@@ -24,6 +24,7 @@ from ..processors.media.kind import find_modality
 from ..utils.errors import InputError, located
 from .answers import Options, find_answer_format, read_options, right_answers, right_choices, with_options
 from .columns import Columns
+from .fields import fields_reply
 from .media_files import is_file, media_part, modality_of
 from .roles import CLASS_NAME, CONVERSATION_KEYS, MEDIA_ROLES, QUESTION_KEYS, Purpose, ReadOptions, matching
 from .tags import PATH_IN_TAGS, TAG, FileList, place_media
@@ -74,6 +75,8 @@ class RowReader:
 
     def answers(self, cells: Cells) -> list[str]:
         """The row's right answers, unless its reply is given as messages."""
+        if fields := self.columns.fields:
+            return [fields_reply({field: cells["field"].get(column) for field, column in fields.items()})]
         column, cell = only_cell(cells["response"])
         if not column or all(map(role_of, as_list(cell))):
             return []
@@ -96,7 +99,8 @@ class RowReader:
         reply = reply or [turn for cell in cells["response"].values() for turn in as_list(cell)]
         if layout:
             turns = turns_of(parse_list(conversation), layout)
-            replaces_reply = self.options.purpose == "predict" or (reply and "response" in self.columns.named)
+            is_named = "response" in self.columns.named or self.columns.fields
+            replaces_reply = self.options.purpose == "predict" or (reply and is_named)
             if turns and role_of(turns[-1]) == "assistant":
                 turns, reply, references = (turns[:-1], reply, references) if replaces_reply else (turns, [], [])
             messages = read_messages([*turns, *reply])

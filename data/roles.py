@@ -7,6 +7,7 @@ from os import PathLike
 from typing import Literal
 
 from ..configs.base import TOKEN_TYPES
+from ..processors.core.fields import field_keys
 from ..processors.core.messages import LISTED_KEYS, PART_TYPES
 from ..processors.core.task import Task
 from ..processors.media.document import Pages, parse_pages
@@ -91,6 +92,7 @@ class ReadOptions:
         if len(name) > _LONGEST_NAME:
             return False
         is_named = keyword(name) in ("text", *leaves([self.columns, parse_columns(self.task.columns)]))
+        is_named |= field_keys([name])[0] in field_keys(self.task.fields or ())
         return is_named or any(matching(pattern, [keyword(name)]) for pattern in leaves(NAMES))
 
     def roles_among(self, names: Collection[str]) -> Roles:

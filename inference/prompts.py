@@ -24,11 +24,17 @@ def override_task(
     system: str | None = None,
     schema: Schema | None = None,
     choices: Sequence[str] | None = None,
+    fields: Sequence[str] | None = None,
     processor_kwargs: Mapping[str, object] | None = None,
 ) -> MultimodalProcessor:
     """`processor` with the arguments that are not None in its task. They are checked here, before any example."""
     task = processor.task.override(
-        prompt=prompt, system=system, schema=schema_dict(schema), choices=choices, processor_kwargs=processor_kwargs
+        prompt=prompt,
+        system=system,
+        schema=schema_dict(schema),
+        choices=choices,
+        fields=fields,
+        processor_kwargs=processor_kwargs,
     )
     if grammar_of(task.schema, task.choices):
         _refuse_thinking(processor_kwargs or {})

@@ -34,7 +34,7 @@ def check_replies(messages: Sequence[Message], task: Task) -> None:
     """Refuse a reply that the tuned model would not be allowed to give."""
     if task.schema is None and task.choices is None:
         return
-    flag = "--schema" if task.choices is None else "--choices"
+    flag = "--fields" if task.fields else "--schema" if task.choices is None else "--choices"
     remedy = f"Correct it, pass another `{flag}`, or drop the starting model's task with `--task none`."
     if has_reasoning(messages):
         raise InputError(f"its reply has reasoning, for which a schema or choices leave no room. {remedy}")

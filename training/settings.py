@@ -63,6 +63,7 @@ class Settings:
     system: str | None = None
     schema: dict[str, Any] | None = None
     choices: list[str] | None = None
+    fields: list[str] | None = None
     thinking: bool | None = None
     eval_split: float = 0
     metrics: list[str] | None = None

@@ -36,6 +36,7 @@ def requested_task(inherited: Task, settings: Settings, has_questions: bool = Fa
         system=settings.system,
         schema=settings.schema,
         choices=settings.choices,
+        fields=settings.fields,
         processor_kwargs=_requested_options(settings),
     )
 
@@ -60,7 +61,8 @@ def completed_task(task: Task, examples: Collection[Asked], settings: Settings, 
             "those from the data."
         )
     prompt = _shared_or_used([example.question for example in examples], task.prompt)
-    task = _with_constraint(replace(task, system=system, prompt=prompt), examples, settings)
+    prefix = None if task.fields and prompt == task.prompt_prefix else task.prompt_prefix  # No row adds a question.
+    task = _with_constraint(replace(task, system=system, prompt=prompt, prompt_prefix=prefix), examples, settings)
     return replace(task, processor_kwargs=_options(task, examples, settings, processor))
 
 
@@ -93,9 +95,9 @@ def _shared_or_used(texts: Iterable[str | None], default: str | None) -> str | N
 def _with_constraint(task: Task, examples: Collection[Asked], settings: Settings) -> Task:
     """An inherited schema or choices that no reply follows belong to another task, and are dropped."""
     replies = [reply for example in examples for reply in example.replies]
-    is_inherited = settings.schema is None and settings.choices is None
+    is_inherited = settings.schema is None and settings.choices is None and settings.fields is None
     if is_inherited and replies and all(violation(reply, task) for reply in replies):
-        return replace(task, schema=None, choices=None)
+        return replace(task, schema=None, choices=None, fields=None)
     if task.schema:
         values = [json.loads(reply) for reply in replies if not violation(reply, task)]
         return replace(task, schema=in_key_order(task.schema, values))

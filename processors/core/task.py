@@ -3,13 +3,14 @@
 import json
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
 from ...utils.checkpoint_files import read_optional_json, without_nones
 from ...utils.errors import InputError, printable
+from .fields import field_keys, field_names, fields_prompt, fields_schema
 from .messages import Media, Message, media_of, texts_of
 from .options import merge_options
 
@@ -29,6 +30,7 @@ class Task:
         processor_kwargs: The defaults of `apply_chat_template`, such as `fps` or `enable_thinking`.
         schema: The JSON schema that replies follow.
         choices: The texts of which a reply is one.
+        fields: The columns whose cells are the reply, as JSON. They decide `schema`, and give a default prompt.
         columns: The roles of a table's columns, as in `["prompt=q", "response=a"]`.
         checkpoint_options: The checkpoint's own values of the preprocessor settings that `processor_kwargs` replaced.
     """
@@ -39,6 +41,7 @@ class Task:
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
     schema: dict[str, Any] | None = None
     choices: list[str] | None = None
+    fields: list[str] | None = None
     columns: list[str] | None = None
     checkpoint_options: dict[str, Any] = field(default_factory=dict, compare=False)
 
@@ -49,6 +52,11 @@ class Task:
                 raise InputError(f"`{name}` is a {type(text).__name__}. Give a text.")
             # The texts of a dataset are in this normal form too.
             object.__setattr__(self, name, unicodedata.normalize("NFC", text) if text else None)
+        if self.fields is not None:
+            object.__setattr__(self, "fields", names := field_names(self.fields))
+            object.__setattr__(self, "schema", fields_schema(names))
+            if not (self.prompt or self.prompt_prefix):
+                object.__setattr__(self, "prompt_prefix", fields_prompt(names))
 
     def __bool__(self) -> bool:
         return self != Task()
@@ -58,7 +66,7 @@ class Task:
         """The task that is saved with `checkpoint`, or an empty one. `options` say where its files are."""
         try:
             content = read_optional_json(checkpoint, TASK_FILE, options or {})
-            if unknown := content.keys() - {entry.name for entry in fields(cls)}:
+            if unknown := content.keys() - asdict(cls()).keys():
                 raise InputError(f"this version does not know its key `{min(unknown)}`")
             return cls(**without_nones(content))
         except (ValueError, AttributeError) as error:
@@ -77,9 +85,16 @@ class Task:
         """This task with those `arguments` that are not None. An empty text removes the task's own."""
         changes = without_nones(arguments)
         changes["processor_kwargs"] = merge_options(self.processor_kwargs, changes.get("processor_kwargs", {}))
-        for pair in (("prompt", "prompt_prefix"), ("schema", "choices")):
-            if changes.keys() & set(pair):
-                changes = dict.fromkeys(pair) | changes
+        if "fields" in changes:
+            if changes.keys() & {"schema", "choices"}:
+                raise InputError("fields do not go with a schema or choices, since they make the schema. Keep one.")
+            if field_keys(field_names(changes["fields"])) == field_keys(self.fields or ()):
+                del changes["fields"]  # The model goes on being asked in the spelling that it has learned.
+            else:
+                changes.setdefault("prompt", None)
+        for alternatives in (("prompt", "prompt_prefix"), ("schema", "choices", "fields")):
+            if changes.keys() & set(alternatives):
+                changes = dict.fromkeys(alternatives) | changes
         return replace(self, **changes)
 
     def complete(self, messages: Sequence[Message]) -> list[Message]:
@@ -103,6 +118,8 @@ class Task:
         """The line in which a command says how it asks the model."""
         values = self._set_fields()
         values.pop("checkpoint_options", None)
+        if self.fields:
+            del values["schema"]
         options = values.pop("processor_kwargs", {})
         entries = [f"{name.replace('_', ' ')} {_shortened(value)}" for name, value in values.items()]
         entries += [f"{name}={_shortened(value)}" for name, value in options.items()]
