@@ -81,7 +81,10 @@ class Batch:
         rows = []
         for index, (request, earlier) in enumerate(zip(self.requests, self._earlier, strict=True)):
             ids, row = input_ids[index, None], scores[index, None]
-            rows.append(row if request.done else request.sampler(ids, ids[:, self.width - earlier :], row))
+            reply_ids = ids[:, self.width - earlier :]
+            rows.append(row if request.done else request.sampler(ids, reply_ids, row))
+            if not request.done:
+                request.record(reply_ids.shape[1], row[0], rows[-1].argmax())
         return torch.cat(rows)
 
     def _are_done(self, input_ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:

@@ -14,7 +14,8 @@ from ..modeling.core.adapters import reads_whole_prompt
 from ..processors.core.messages import Message, parse_messages
 from ..processors.core.replies import common_length
 from ..processors.core.sequences import TokenSequence
-from .constraints import Schema, grammar_of
+from .confidence import Confidence
+from .constraints import Schema, grammar_of, schema_dict
 from .model_state import model_state
 from .prompts import encode_prompt, for_model, matching_processor, override_task
 from .request import FinishReason, Request
@@ -70,6 +71,21 @@ class Chat:
         """How the last reply ended: "stop" by itself, or "length" if `max_new_tokens` cut it off."""
         return self._finish_reason
 
+    @property
+    def confidence(self) -> float | None:
+        """How sure the model is of the last reply, from 0 to 1."""
+        return self._confidence.get("confidence")
+
+    @property
+    def probabilities(self) -> dict[str, float] | None:
+        """The probability of each choice, if the last reply had choices. They sum to 1."""
+        return self._confidence.get("probabilities")
+
+    @property
+    def field_confidence(self) -> dict[str, float] | None:
+        """The confidence in each field of the last reply, if it had a schema for an object."""
+        return self._confidence.get("field_confidence")
+
     def reset(self) -> None:
         """Start again. A reply that is still being streamed is not added to the new conversation."""
         system = self._processor.task.system
@@ -77,6 +93,7 @@ class Chat:
         self._parsed = list(self._messages)  # The same messages, holding their media as it was read.
         self._memory = _Memory()
         self._finish_reason: FinishReason | None = None
+        self._confidence = Confidence()
 
     def send(
         self,
@@ -146,6 +163,7 @@ class Chat:
         reply = {"role": "assistant", "content": request.text}
         self._messages, self._parsed = [*self._messages, message, reply], [*messages, reply]
         self._memory, self._finish_reason = memory, request.finish_reason
+        self._confidence = request.confidence(schema_dict(schema))
 
     @torch.no_grad()
     def _resume(self, prompt: TokenSequence, runner: Runner) -> tuple[_Memory, TokenSequence, dict[str, object]]:

@@ -2,16 +2,16 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
-from llguidance import LLMatcher, LLTokenizer
-from transformers import LogitsProcessor, PreTrainedTokenizerBase
+from llguidance import LLMatcher
+from transformers import LogitsProcessor
 
 from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.replies import common_length
 from ..utils.errors import InputError
+from .vocabulary import drops_first_space, vocabulary_of
 
 Schema = Mapping[str, object] | type  # The second is a pydantic model.
 
@@ -93,12 +93,8 @@ class GrammarProcessor(LogitsProcessor):
         return scores.masked_fill(allowed & scores.isneginf().all(-1, keepdim=True), 0)
 
     def _matcher(self, vocabulary_size: int) -> LLMatcher:
-        tokenizer = self.processor.tokenizer
-        # The length is in the key because tokens may have been added since.
-        vocabulary = _vocabulary(tokenizer, len(tokenizer), vocabulary_size, self.stop_ids)
-        # Some families begin a reply with a space that is no part of its text.
-        has_space = self.processor.text_encoder().decode_reply(vocabulary.tokenize_str(" a")) == "a"
-        start = 'start: " "?' if has_space else "start:"
+        vocabulary = vocabulary_of(self.processor.tokenizer, vocabulary_size, self.stop_ids)
+        start = 'start: " "?' if drops_first_space(self.processor.text_encoder(), vocabulary) else "start:"
         return LLMatcher(vocabulary, f"{start} {self.grammar}", log_level=0)
 
     def _allowed(self, matcher: LLMatcher, read: list[int], ids: list[int], size: int) -> torch.Tensor:
@@ -115,15 +111,3 @@ class GrammarProcessor(LogitsProcessor):
         if is_open:
             return torch.frombuffer(mask, dtype=torch.uint8)[:size] > 0
         return torch.isin(torch.arange(size), torch.tensor(self.stop_ids))
-
-
-@lru_cache(maxsize=2)
-def _vocabulary(tokenizer: PreTrainedTokenizerBase, length: int, size: int, stop_ids: tuple[int, ...]) -> LLTokenizer:
-    """llguidance's view of the tokenizer. Building it takes about a second."""
-    backend = getattr(tokenizer, "text_tokenizer", None) or tokenizer.backend_tokenizer
-    content = json.loads(backend.to_str()) | {"padding": None, "truncation": None}
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
-    lacking = range(backend.get_vocab_size(), max(stop_ids) + 1)
-    content["added_tokens"] += [{"id": index, "content": f"<|token {index}|>", **flags} for index in lacking]
-    size = max(size, max(backend.get_vocab().values()) + 1)
-    return LLTokenizer(json.dumps(content), n_vocab=size, eos_token=list(stop_ids))

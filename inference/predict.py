@@ -26,11 +26,21 @@ _NOT_PER_BATCH = {"max_length": "`max_new_tokens`", "min_length": "`min_new_toke
 
 @dataclass(frozen=True)
 class Prediction:
-    """What `predict` gives for one example: either `text` and `finish_reason`, or `error`."""
+    """What `predict` gives for one example: either `text`, `finish_reason` and `confidence`, or `error`.
+
+    Attributes:
+        finish_reason: "stop", or "length" for a reply that `max_new_tokens` cut off.
+        confidence: How sure the model is of the reply, from 0 to 1.
+        probabilities: With choices, the probability of each. They sum to 1.
+        field_confidence: With a schema for an object, the confidence in each of its fields.
+    """
 
     text: str | None = None
     error: str | None = None
-    finish_reason: FinishReason | None = None  # "length" marks a reply that `max_new_tokens` cut off.
+    finish_reason: FinishReason | None = None
+    confidence: float | None = None
+    probabilities: dict[str, float] | None = None
+    field_confidence: dict[str, float] | None = None
 
 
 def predict(
@@ -59,7 +69,7 @@ def predict(
             `max_new_tokens` defaults to 1,024.
 
     Returns:
-        An iterator of predictions in the examples' order, each with `text`, `error` and `finish_reason`.
+        An iterator of predictions in the examples' order, each with its `text` and `confidence`, or its `error`.
 
     Example:
         >>> for prediction in polyvlm.predict(model, processor, "photos.csv", choices=["cat", "dog"]):
@@ -123,4 +133,5 @@ class Predictor:
             elif request.error:
                 raise request.error
             else:
-                yield Prediction(request.text, finish_reason=request.finish_reason)
+                confidence = request.confidence(self.runner.processor.task.schema)
+                yield Prediction(request.text, finish_reason=request.finish_reason, **confidence)

@@ -6,14 +6,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import TypedDict, cast
+from typing import cast
 
 from ..data.checks import media_paths
 from ..data.dataset import Examples
 from ..utils.atomic_files import RESUMES, locked, replacing
+from ..utils.checkpoint_files import without_nones
 from ..utils.distributed import on_main
 from ..utils.errors import InputError, writing
 from .checksums import Checksums
+from .confidence import Confidence
 from .predict import Prediction
 from .request import FinishReason
 
@@ -22,8 +24,11 @@ _START = b'{"index": '
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
-class Line(TypedDict, total=False):
-    """Besides its `index`, a line has either an `error` or the keys of a prediction. `eval` adds the last two."""
+class Line(Confidence, total=False):
+    """Besides its `index`, a line has either an `error` or the keys of a prediction. `eval` adds the last two.
+
+    A line that an earlier version wrote has no confidence.
+    """
 
     index: int
     error: str
@@ -91,10 +96,12 @@ class PredictionFile:
         if prediction.error is not None:
             return {"index": index, "error": prediction.error}
         example = self.examples[index]
+        confidence = without_nones({key: getattr(prediction, key) for key in Confidence.__annotations__})
         return Line(
             index=index,
             prediction=prediction.text or "",
             finish_reason=prediction.finish_reason,
+            **cast(Confidence, confidence),
             media=media_paths(example),
             checksum=self.checksums.of(example),
             config=self.checksums.config,

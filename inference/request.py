@@ -1,13 +1,16 @@
 """One reply that is being generated: its tokens, its text so far and how it ended."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import torch
 from transformers import Cache
 
 from ..processors.core.sequences import TokenSequence
 from ..processors.core.text import TextEncoder
+from .confidence import ALTERNATIVES, Confidence, TokenLogprob, confidence_of, confidence_of_text
+from .logprobs import Logprobs
 from .sampling import Sampler
 
 FinishReason = Literal["stop", "length"]
@@ -24,6 +27,7 @@ class Request:
     decoder: TextEncoder
     stop_texts: Sequence[str] = ()  # The reply ends before the first of these.
     on_text: Callable[[str | None], None] | None = None  # It gets each new piece of the reply, and then None.
+    top_logprobs: int = 0  # How many of the most probable tokens to keep for each position, at least.
 
     ids: list[int] = field(default_factory=list)
     text: str = ""
@@ -32,6 +36,24 @@ class Request:
     error: Exception | None = None
     cache: Cache | None = None  # The one that `generate` returned, if the request ran alone.
     on_cancel: Callable[[], None] | None = None
+    logprobs: Logprobs = field(default_factory=Logprobs)
+
+    def record(self, position: int, logits: torch.Tensor, token: torch.Tensor) -> None:
+        """Note the model's own `logits`, of shape (vocabulary,), from which the reply got `token` at `position`."""
+        alternatives = max(self.top_logprobs, ALTERNATIVES if self.sampler.constraint else 0)
+        self.logprobs.record(position, logits, token, alternatives)
+
+    def token_logprobs(self, start: int = 0) -> list[TokenLogprob]:
+        """The reply's tokens so far, from position `start`. A stop token is among them, and has no bytes."""
+        return self.logprobs.tokens(self.ids[start:], start, self.decoder, self.stop_ids)
+
+    def confidence(self, schema: Mapping[str, object] | None) -> Confidence:
+        """How sure the model is of the finished reply, which follows `schema` if there is one."""
+        if len(self.logprobs) < len(self.ids):
+            return Confidence()
+        if schema is None:
+            return confidence_of_text(self.logprobs.values(len(self.ids)))
+        return confidence_of(self.token_logprobs(), schema)
 
     def extend(self, tokens: Iterable[int]) -> None:
         for token in tokens:

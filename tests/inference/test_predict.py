@@ -50,7 +50,7 @@ def test_replies_that_end_at_different_times(minicpm):
     batched, solo = (
         list(predict(minicpm.model, minicpm.processor, conversations, batch_size=n, **options)) for n in (9, 1)
     )
-    assert batched == solo
+    assert [(one.text, one.finish_reason) for one in batched] == [(one.text, one.finish_reason) for one in solo]
     assert {one.finish_reason for one in batched} == {"stop", "length"}
 
 

@@ -1,0 +1,67 @@
+"""The log-probabilities of a reply's tokens under the model's own distribution, before any constraint or option."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..processors.core.text import TextEncoder
+from .confidence import IMPOSSIBLE, TokenLogprob
+from .vocabulary import drops_first_space, vocabulary_of
+
+
+class _Step(NamedTuple):
+    """The tensors stay on the model's device until they are read, so that recording them does not wait for it."""
+
+    logprob: torch.Tensor
+    top_logprobs: torch.Tensor
+    top_ids: torch.Tensor
+
+
+class Logprobs:
+    """What is kept of the logits at each position of one reply."""
+
+    def __init__(self) -> None:
+        self._steps: list[_Step] = []
+        self._vocabulary_size = 0
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def record(self, position: int, logits: torch.Tensor, token: torch.Tensor, alternatives: int) -> None:
+        """A batch that failed starts again at an earlier `position`, which drops the later ones."""
+        logprobs = log_softmax(logits)
+        self._vocabulary_size = len(logprobs)
+        self._steps[position:] = [_Step(logprobs.gather(0, token.reshape(1)), *logprobs.topk(alternatives))]
+
+    def values(self, length: int) -> list[float]:
+        """The log-probabilities of the first `length` tokens."""
+        return torch.cat([step.logprob for step in self._steps[:length]]).tolist() if length else []
+
+    def tokens(
+        self, ids: Sequence[int], start: int, decoder: TextEncoder, stop_ids: Sequence[int]
+    ) -> list[TokenLogprob]:
+        """The reply's `ids` from position `start`, each with its bytes and its alternatives."""
+        if not ids:
+            return []
+        vocabulary = vocabulary_of(decoder.tokenizer, self._vocabulary_size, stop_ids)
+        has_space = start == 0 and drops_first_space(decoder, vocabulary)
+
+        def bytes_of(token: int, position: int) -> bytes:
+            if token in stop_ids:
+                return b""
+            if vocabulary.is_special_token(token):
+                return decoder.decode_reply([token]).encode()
+            return vocabulary.decode_bytes([token]).removeprefix(b" " if has_space and position == 0 else b"")
+
+        tokens = []
+        for position, (token, step) in enumerate(zip(ids, self._steps[start:], strict=False), start):
+            pairs = zip(step.top_ids.tolist(), step.top_logprobs.tolist(), strict=True)
+            top = [TokenLogprob(bytes_of(other, position), logprob) for other, logprob in pairs]
+            tokens.append(TokenLogprob(bytes_of(token, position), step.logprob.item(), top))
+        return tokens
+
+
+def log_softmax(logits: torch.Tensor) -> torch.Tensor:
+    """Every value is finite, also where the logits have overflowed, since JSON has no NaN and no infinity."""
+    return logits.float().log_softmax(-1).nan_to_num_(IMPOSSIBLE, neginf=IMPOSSIBLE)
