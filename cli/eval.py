@@ -8,33 +8,19 @@ from typer import Exit, Option
 
 from ..utils.defaults import BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS, METRIC_NAMES, Precision
 from . import options
+from .inputs import Inputs, with_inputs
 
 
+@with_inputs
 def evaluate(
-    model: options.Model,
-    data: options.Data,
+    inputs: Inputs,
     out: Annotated[Path, Option(metavar="DIR", help="Where the scores, the predictions and the report go.")],
     metric: Annotated[list[str], Option(metavar="NAME", help=f"Any of {', '.join(METRIC_NAMES)}.")],
     normalize: Annotated[bool, Option("--normalize", help="Let wer and cer ignore case and punctuation.")] = False,
     base: Annotated[
         str | None, Option(metavar="MODEL", help="The model to compare with. Default: an adapter's base.")
     ] = None,
-    media_root: options.MediaRoot = None,
-    columns: options.Columns = None,
-    split: options.Split = None,
-    encoding: options.Encoding = None,
-    sheet: options.Sheet = None,
-    answer_format: options.AnswerFormat = None,
-    pages: options.Pages = None,
-    task: options.Task = None,
-    prompt: options.Prompt = None,
-    system: options.System = None,
-    processor_kwargs: options.ProcessorKwargs = "{}",
-    schema: options.Schema = None,
-    choices: options.Choices = None,
-    fields: options.Fields = None,
     max_new_tokens: options.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
-    thinking: options.Thinking = None,
     batch_size: options.BatchSize = BATCH_SIZE,
     dtype: options.Dtype = Precision.auto,
     quantize: options.Quantize = None,
@@ -42,33 +28,17 @@ def evaluate(
     overwrite: Annotated[bool, Option("--overwrite", help="Start again, replacing the results in DIR.")] = False,
 ) -> None:
     """Score a model's replies, and an adapter's beside its base's. After an interruption, the same command resumes."""
-    from ..data.dataset import Examples
     from ..evaluation.metrics import CONFIDENCE, parse_metrics
     from ..evaluation.run import REPORT, EvaluationRun
     from ..inference.run import PredictionRun
-    from ..inference.summary import describe_input
     from ..utils.distributed import joined_processes, say
-    from .tasks import task_processor
 
     metrics, out = parse_metrics(metric), out.expanduser()
-    processor = task_processor(model, task, system, processor_kwargs, thinking, schema, choices, prompt, fields)
+    processor = inputs.load_processor()
     generate_kwargs = {"max_new_tokens": max_new_tokens, **options.sampling(0)}
-    run = PredictionRun(model, processor, dtype, quantize, compile, batch_size, generate_kwargs)
+    run = PredictionRun(inputs.model, processor, dtype, quantize, compile, batch_size, generate_kwargs)
     with joined_processes():
-        examples = Examples(
-            data,
-            media_root,
-            columns,
-            prompt,
-            split,
-            "eval",
-            task=processor.task,
-            encoding=encoding,
-            sheet=sheet,
-            answer_format=answer_format,
-            pages=pages,
-        )
-        say(describe_input(examples, processor), sys.stderr)
+        examples = inputs.read_examples(processor, "eval")
         scores = EvaluationRun(run, examples, metrics, out, normalize).execute(base, overwrite)
         for name in metrics:
             say(f"{name:<{max(map(len, metrics))}}  {_figures(scores, name, CONFIDENCE)}")
