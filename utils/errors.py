@@ -13,7 +13,14 @@ def printable(text: str) -> str:
 
 
 class InputError(ValueError):
-    """Bad input. The message names the item, the cause and the remedy, as in "image 'a.png': the file is empty"."""
+    """Bad input. The message names the item, the cause and the remedy, as in "image 'a.png': the file is empty".
+
+    `limit` names the attribute of `polyvlm.limits` that the input exceeds, if that is the cause.
+    """
+
+    def __init__(self, *args: object, limit: str | None = None) -> None:
+        super().__init__(*args)
+        self.limit = limit
 
     def __str__(self) -> str:
         return printable(super().__str__())  # It quotes the input.
@@ -25,7 +32,7 @@ def located(place: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{place}: {error}") from error.__cause__
+        raise InputError(f"{place}: {error}", limit=error.limit) from error.__cause__
 
 
 @contextmanager

@@ -80,5 +80,6 @@ def enforce(name: str, amount: float, subject: str, remedy: str, allowed: float 
     if amount > allowed:
         raise InputError(
             f"{subject} {math.ceil(amount):,} {vars(Limits)[name].unit}, and the limit is {allowed:,}. "
-            f"{remedy}, or {how_to_raise(name)}."
+            f"{remedy}, or {how_to_raise(name)}.",
+            limit=name,
         )

@@ -119,7 +119,8 @@ def pillow_errors() -> Iterator[None]:
     except Image.DecompressionBombError as error:
         raise InputError(
             f"it has more pixels than Pillow allows in this format ({error}). Scale it down first, or raise "
-            "`PIL.Image.MAX_IMAGE_PIXELS`."
+            "`PIL.Image.MAX_IMAGE_PIXELS`.",
+            limit="pixels",
         ) from error
     except Exception as error:
         raise InputError(f"it cannot be decoded ({error}). Check that the file is complete and open.") from error
