@@ -35,7 +35,9 @@ class Columns:
             if any(counts[name] < _SAMPLED for name in row):
                 self._sample.append(row)
                 counts.update(row.keys())
-        self.fields = field_columns(options.task.fields or (), self.names)
+        # `predict` reads no field, so a column with such a name is free for the role that the caller gives it.
+        named = set(leaves(options.columns)) if options.purpose == "predict" else set()
+        self.fields = field_columns(options.task.fields or (), [name for name in self.names if name not in named])
         self.roles = options.roles_among([name for name in self.names if name not in self.fields.values()])
         self.named = dict(self.roles)
         self._take_fields(options)

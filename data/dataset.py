@@ -3,13 +3,14 @@
 import hashlib
 import logging
 import os
+import unicodedata
 import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict, TypeGuard, overload
@@ -140,6 +141,19 @@ class Examples(Sequence[Example]):
         named = [pair for reader in self._readers for pair in reader.columns.named.items() if pair[0] not in PAIR_ROLES]
         return list(dict.fromkeys(f"{role}={name}" for role, names in named for name in names)) or None
 
+    @cached_property
+    def classes(self) -> list[str] | None:
+        """The labels, if every reply is the name of a class folder or the value of a `ClassLabel` column."""
+        labels = []
+        for source, reader in zip(self._sources, self._readers, strict=True):
+            roles = reader.columns.roles
+            if len(roles.get("response", ())) != 1 or roles.keys() & {"choices", "messages"}:
+                return None
+            if not (names := source.class_names(reader.columns.names[roles["response"][0]])):
+                return None
+            labels += [unicodedata.normalize("NFC", name.strip()) for name in names]
+        return list(dict.fromkeys(filter(None, labels)))
+
     def for_purpose(self, purpose: Purpose) -> "Examples":
         """The same records, read for another purpose."""
         other, options = copy(self), replace(self._readers[0].options, purpose=purpose)
@@ -176,6 +190,11 @@ class Examples(Sequence[Example]):
             lines = [", ".join(f"{role}={names[name]}" for role in roles for name in roles[role]) + "."]
             if reader.answer_format:
                 lines.append(f"The answers are {READINGS[reader.answer_format]}.")
+            if (empty := reader.without_fields) and not reader.is_unfinished:
+                lines.append(
+                    f"{len(empty):,} row(s) have every field empty, which is taken to mean that all are absent; the "
+                    f"first is {source.place(empty[0])}. Remove any that are only not filled in yet."
+                )
             if unused := [str(names[name]) for name in names if name not in {*leaves(roles), "_references"}]:
                 lines.append(f"Columns that the model does not get: {', '.join(unused)}.")
             if files := source.passed_over:
@@ -185,8 +204,9 @@ class Examples(Sequence[Example]):
         return printable("\n".join(f"Columns of {name}: {text}" for text, name in descriptions.items()))
 
     def log_omissions(self) -> None:
-        """Log `describe()` if a column or a file is left out without the caller asking for that."""
-        if any(reader.columns.free for reader in self._readers) or any(source.passed_over for source in self._sources):
+        """Log `describe()` if a column or a file is left out without the caller asking, or a row has no field."""
+        has_notes = any(reader.columns.free or reader.without_fields for reader in self._readers)
+        if has_notes or any(source.passed_over for source in self._sources):
             logger.warning(self.describe())
 
     def _locate(self, index: int) -> tuple[int, int]:
@@ -246,8 +266,23 @@ def _reader(source: Source, options: ReadOptions) -> RowReader:
     if not len(source.records):
         raise InputError(f"{source.name} is empty: it has no examples. Check that it was written completely.")
     classes = [keyword(name) for name, feature in source.features.items() if has_class_labels(feature)]
+    if source.is_media_folder and options.purpose == "predict" and not options.columns:
+        options = replace(options, columns={"file": ["file"]})  # A field may have that name too.
     with located(source.name):
-        return RowReader(Columns(source.scan(), options, root, source.is_table), options, root, classes)
+        reader = RowReader(Columns(source.scan(), options, root, source.is_table), options, root, classes)
+    if fields := reader.columns.fields:
+        reader.without_fields = list(_without_fields(source, reader))
+        share = len(reader.without_fields) / len(source.records)
+        reader.is_unfinished = share == 1 or (share > 0.5 and len(fields) > 1)
+    return reader
+
+
+def _without_fields(source: Source, reader: RowReader) -> Iterator[int]:
+    table = source.select([reader.columns.names[name] for name in reader.columns.fields.values()])
+    for position in range(len(table.records)):
+        with suppress(InputError):  # It is reported as a bad example.
+            if not reader.has_field(reader.cells(table.record(position))):
+                yield position
 
 
 def _choices(source: Source, reader: RowReader) -> Iterator[tuple[str, Options]]:

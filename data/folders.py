@@ -34,11 +34,21 @@ def list_files(folder: Path) -> tuple[list[Path], list[Path]]:
     outputs: list[Path] = []
     for path in _walk(folder, {folder.resolve()}):
         is_output = path.is_dir() or (path.name == "loss.png" and path.with_name("training.yaml").exists())
-        if path.suffix == ".jsonl" and path.is_file():
-            with path.open("rb") as file:
-                is_output = not file.peek(1) or bool(_PREDICTIONS.match(file.read(32)))
-        (outputs if is_output or path.name in _NOT_DATA else files).append(path)
+        (outputs if is_output or path.name in _NOT_DATA or holds_predictions(path) else files).append(path)
     return sorted(files, key=Path.as_posix), outputs
+
+
+def lines_beside(table: Path) -> Path:
+    """The hidden JSONL file from which `polyvlm predict` makes `table`."""
+    return table.with_name(f".{table.name}.jsonl")
+
+
+def holds_predictions(path: Path) -> bool:
+    """Whether `polyvlm predict` wrote the file."""
+    if path.suffix.lower() == ".jsonl" and path.is_file():
+        with path.open("rb") as file:
+            return not file.peek(1) or bool(_PREDICTIONS.match(file.read(32)))
+    return bool(TABLE.fullmatch(path.name)) and os.path.exists(lines_beside(path))
 
 
 def find_splits(folder: Path, media: list[Path], tables: list[Path], split: str | None) -> Splits:

@@ -3,7 +3,7 @@
 import json
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast
@@ -54,6 +54,8 @@ class RowReader:
     root: Path  # Where relative media paths start.
     class_columns: Collection[str] = ()  # Those that are declared to hold class labels.
     answer_format: str | None = None
+    without_fields: Sequence[int] = ()  # The positions of the rows in which every field is empty.
+    is_unfinished: bool = False  # Whether those rows are so many that they cannot have been filled in yet.
 
     @classmethod
     def of_record(cls, record: object, options: ReadOptions, root: Path) -> "RowReader":
@@ -76,11 +78,16 @@ class RowReader:
     def answers(self, cells: Cells) -> list[str]:
         """The row's right answers, unless its reply is given as messages."""
         if fields := self.columns.fields:
+            if self.is_unfinished and not self.has_field(cells):
+                raise InputError("all its fields are empty, as in most rows. Fill them in, or leave the example out.")
             return [fields_reply({field: cells["field"].get(column) for field, column in fields.items()})]
         column, cell = only_cell(cells["response"])
         if not column or all(map(role_of, as_list(cell))):
             return []
         return right_answers(column, cell, self.is_class(column), is_scored=self.options.purpose == "eval")
+
+    def has_field(self, cells: Cells) -> bool:
+        return any(str(cell).strip() for cell in cells["field"].values())
 
     def choice(self, cells: Cells) -> tuple[str, Options] | None:
         """The answer and the options of a multiple-choice question."""

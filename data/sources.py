@@ -22,7 +22,7 @@ from .arrow import (
     with_class_names,
 )
 from .delimited import read_delimited
-from .folders import TABLE, find_splits, list_files, read_card, usual_split
+from .folders import TABLE, find_splits, holds_predictions, list_files, read_card, usual_split
 from .grid import Grid
 from .media_files import modality_of
 from .records import JsonRecords, reading
@@ -46,6 +46,7 @@ class Source:
     features: Features = field(default_factory=dict)
     path: Path | None = None
     passed_over: list[str] = field(default_factory=list)  # The files of its folder that are not read.
+    is_media_folder: bool = False  # Then its records have a `file`, and a `label` if that lies in a subfolder.
 
     def __post_init__(self) -> None:
         self._is_arrow = hasattr(self.records, "with_format") and self.records.format["type"] != "custom"
@@ -58,18 +59,29 @@ class Source:
     def record(self, index: int) -> Any:
         return with_class_names(self.records[index], self.features)
 
+    def select(self, columns: list[str]) -> "Source":
+        """The same records with at least `columns`. Arrow reads them faster without the media of the others."""
+        return replace(self, records=self.records.select_columns(columns)) if self._is_arrow else self
+
     def scan(self, columns: list[str] | None = None) -> Iterator[object]:
         """The readable records: all of them, with at least `columns`, or else enough to show every column."""
-        source = replace(self, records=self.records.select_columns(columns)) if self._is_arrow and columns else self
+        source = self.select(columns) if columns else self
         for index in islice(range(len(self.records)), _ARROW_ROWS if self._is_arrow and not columns else None):
             with suppress(InputError):  # It is reported as a bad example.
                 yield source.record(index)
+
+    def class_names(self, column: str) -> list[str] | None:
+        """The labels that `column` may hold, if it is a `ClassLabel` or stands for class folders."""
+        if self.is_media_folder:
+            return sorted({record[column] for record in self.records if column in record})
+        feature = self.features.get(column)
+        return feature.names if hasattr(feature, "int2str") else None
 
     def place(self, index: int) -> str:
         """Where a person finds record `index`."""
         if isinstance(self.records, JsonRecords | Grid):
             return self.records.place(index)
-        if self.sha256 and not self.path and not self._is_arrow:  # A folder of media.
+        if self.is_media_folder:
             return self.records[index]["file"]
         return f"{self.name}, example {index}" if self.sha256 else f"example {index}"
 
@@ -181,7 +193,8 @@ def _open_files(
         top = Path(os.path.commonpath([file.parent for file in media]))
         rows = [{"file": str(file)} | ({"label": file.parent.name} if file.parent != top else {}) for file in media]
         listing = "\n".join(file.relative_to(folder).as_posix() for file in media)
-        return [Source(rows, name, folder, hashlib.sha256(os.fsencode(listing)).hexdigest(), is_table=True)]
+        sha256 = hashlib.sha256(os.fsencode(listing)).hexdigest()
+        return [Source(rows, name, folder, sha256, is_table=True, is_media_folder=True)]
     tables = [file for file in modalities if TABLE.fullmatch(file.name)]
     if not tables:
         raise InputError(f"{name} has no examples: it holds neither media nor a table. Check the folder.")
@@ -196,7 +209,8 @@ def _with_modalities(files: list[Path]) -> dict[Path, str | None]:
 
 
 def _is_metadata(file: Path) -> bool:
-    return file.name.lower().startswith("metadata.") and bool(TABLE.fullmatch(file.name))
+    is_named_so = file.name.lower().startswith("metadata.") and bool(TABLE.fullmatch(file.name))
+    return is_named_so and not holds_predictions(file)
 
 
 def _in_memory(table: Any) -> Source:

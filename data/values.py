@@ -17,6 +17,7 @@ Fields = dict[str, Any]  # A record or a message, under lower-case keys.
 
 # The end of an item in a list that NumPy printed. It writes no commas, and Python would join the texts.
 _ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[}\d.])(\s+(?=['"{\d-]))?""")
+_PANDAS_NULLS = ("NAType", "NaTType")
 
 
 class WrittenNumber(float):
@@ -88,7 +89,7 @@ def is_within(part: object, whole: object) -> bool:
 
 
 def _is_absent(value: object) -> bool:
-    return value is None or (isinstance(value, Real) and value != value) or type(value).__name__ == "NAType"
+    return value is None or (isinstance(value, Real) and value != value) or type(value).__name__ in _PANDAS_NULLS
 
 
 def _from_pandas(value: object) -> object:

@@ -51,6 +51,7 @@ def predict(
     batch_size: int = BATCH_SIZE,
     schema: Schema | None = None,
     choices: Sequence[str] | None = None,
+    fields: Sequence[str] | None = None,
     processor_kwargs: Mapping[str, object] | None = None,
     **generate_kwargs: object,
 ) -> Iterator[Prediction]:
@@ -64,6 +65,7 @@ def predict(
         batch_size: The most examples in a batch. A batch that runs out of memory is halved.
         schema: A JSON schema, as a dict or a pydantic model, that each reply must follow.
         choices: The texts of which each reply must be one.
+        fields: The names for which each reply gives a text or null, as JSON. They also give a default prompt.
         processor_kwargs: Keywords of `apply_chat_template`, such as `enable_thinking` or `fps`.
         **generate_kwargs: Keywords of `generate`. Decoding is greedy unless they ask for sampling, and
             `max_new_tokens` defaults to 1,024.
@@ -76,7 +78,9 @@ def predict(
         ...     print(prediction.error or prediction.text)
     """
     processor = matching_processor(processor, model)
-    processor = override_task(processor, schema=schema, choices=choices, processor_kwargs=processor_kwargs)
+    processor = override_task(
+        processor, schema=schema, choices=choices, fields=fields, processor_kwargs=processor_kwargs
+    )
     return Predictor(model, processor, batch_size, generate_kwargs).predict(each_example(examples, processor.task))
 
 

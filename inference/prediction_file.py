@@ -24,6 +24,10 @@ _START = b'{"index": '
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
+class StalePredictions(InputError):
+    """The predictions in a file are not those that this run would make."""
+
+
 class Line(Confidence, total=False):
     """Besides its `index`, a line has either an `error` or the keys of a prediction. `eval` adds the last two.
 
@@ -37,6 +41,7 @@ class Line(Confidence, total=False):
     media: list[str]
     checksum: str
     config: str
+    needs_review: bool
     references: Sequence[str]
     scores: dict[str, float]
 
@@ -59,7 +64,7 @@ class PredictionFile:
             elif self._is_current(index, line):
                 done = index + 1
             else:
-                raise InputError(
+                raise StalePredictions(
                     f"{self.path}, line {index + 1}, is for another model, other settings or other data. Choose "
                     "another `--out`, or pass `--overwrite` to start again."
                 )

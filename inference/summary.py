@@ -16,6 +16,9 @@ def describe_input(examples: Examples, processor: MultimodalProcessor, with_repl
     """The task, the roles of the columns, and the first good example in the model's chat template."""
     lines = [processor.task.describe()] if processor.task else []
     lines.append(examples.describe())
+    if with_reply and examples.classes and examples.classes == processor.task.choices:
+        count = len(examples.classes)
+        lines.append(f"The {count:,} class labels are saved as the task's choices, so each reply will be one of them.")
     grammar = grammar_of(processor.task.schema, processor.task.choices)
     for index in range(len(examples)):
         with suppress(InputError):  # The command reports the bad examples later.

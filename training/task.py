@@ -27,6 +27,7 @@ class Asked:
     options: dict[str, Any]
     replies: list[str]
     has_reasoning: bool
+    classes: list[str] | None = None  # All labels of its dataset, if that consists of classes.
 
 
 def requested_task(inherited: Task, settings: Settings, has_questions: bool = False) -> Task:
@@ -46,7 +47,7 @@ def survey(examples: Examples, task: Task) -> dict[int, Asked]:
     found = {}
     for index in range(len(examples)):
         with suppress(InputError):  # The check of the data reports it.
-            found[index] = _asked(examples[index], task)
+            found[index] = replace(_asked(examples[index], task), classes=examples.classes)
     return found
 
 
@@ -93,9 +94,15 @@ def _shared_or_used(texts: Iterable[str | None], default: str | None) -> str | N
 
 
 def _with_constraint(task: Task, examples: Collection[Asked], settings: Settings) -> Task:
-    """An inherited schema or choices that no reply follows belong to another task, and are dropped."""
+    """An inherited schema or choices that no reply follows belong to another task, and are dropped.
+
+    Unless the arguments ask for other replies, the labels of a dataset of classes become the choices.
+    """
     replies = [reply for example in examples for reply in example.replies]
     is_inherited = settings.schema is None and settings.choices is None and settings.fields is None
+    classes = next(iter(examples)).classes
+    if classes and is_inherited and not (settings.method or _thinks(_requested_options(settings))):
+        return task if {*classes} <= {*(task.choices or ())} else task.override(choices=classes)
     if is_inherited and replies and all(violation(reply, task) for reply in replies):
         return replace(task, schema=None, choices=None, fields=None)
     if task.schema:
@@ -116,13 +123,17 @@ def _options(
 
     is_constrained = bool(grammar_of(task.schema, task.choices))
     if (shared | _requested_options(settings)).keys() & set(THINKING_OPTIONS):
-        if is_constrained and any(options.get(name) in (True, "thinking") for name in THINKING_OPTIONS):
+        if is_constrained and _thinks(options):
             raise InputError("a schema or choices leave no room for reasoning. Turn thinking off.")
         return options
     if not processor.takes("enable_thinking") or (settings.method == "grpo" and not is_constrained):
         return options  # GRPO learns from no given reply, so its model goes on as it did.
     thinks = not is_constrained and any(example.has_reasoning for example in examples)
     return merge_options(options, {"enable_thinking": thinks})
+
+
+def _thinks(options: dict[str, Any]) -> bool:
+    return any(options.get(name) in (True, "thinking") for name in THINKING_OPTIONS)
 
 
 def _requested_options(settings: Settings) -> dict[str, Any]:
