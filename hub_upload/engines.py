@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from PIL import Image
 from transformers import PreTrainedConfig
 
-from ..processors.core.options import AUDIO_FLAGS, TEXT_OPTIONS, VIDEO_OPTIONS
+from ..processors.core.messages import Media
+from ..processors.core.options import AUDIO_FLAGS, BUDGET_OPTIONS, TEXT_OPTIONS, VIDEO_OPTIONS
 from ..processors.core.processor import MAX_FRAMES, MultimodalProcessor
 from ..processors.core.task import Task
 from ..processors.stock.options import replaced_settings
@@ -27,6 +29,7 @@ from .model_files import GENERATION_CONFIG, SETTINGS, TEMPLATES, find_files
 # polyvlm's processors apply the task themselves and define this variable, so that an argument can override the task.
 _TASK_LINE_START = "{% if task_applied is not defined %}"
 _TASK_LINE = re.compile(rf"\A{re.escape(_TASK_LINE_START)}.*\n")
+_COMMON_SIZES = [(side, side // aspect) for side in (24, 200, 640, 1280, 4000) for aspect in (1, 2, 3, 4)]
 
 
 class Instruction(NamedTuple):
@@ -117,11 +120,27 @@ def text_options(task: Task) -> dict[str, Any]:
 
 def _image_options(processor: MultimodalProcessor) -> dict[str, Any]:
     """The task's options that the image processor has as settings."""
-    if not (options := processor.sort_arguments()[2]):
-        return {}
+    options = processor.fixed_image_options()
+    return {name: value for name, value in options.items() if name in _image_settings(processor)}
+
+
+def _image_settings(processor: MultimodalProcessor) -> set[str]:
     images = processor.image_processor
-    known = {*images.to_dict(), *get_annotations(getattr(images, "valid_kwargs", dict))}
-    return {name: value for name, value in options.items() if name in known}
+    return {*images.to_dict(), *get_annotations(getattr(images, "valid_kwargs", dict))}
+
+
+def depends_on_image(processor: MultimodalProcessor) -> bool:
+    """Whether the task tiles some images otherwise than any fixed settings of the image processor would."""
+    options, fixed = processor.image_options(), _image_options(processor)
+    if isinstance(processor, StockProcessor) or options.keys().isdisjoint(BUDGET_OPTIONS):
+        return False
+    for size in _COMMON_SIZES:
+        image = Media("image", None, loaded=Image.new("1", size))
+        own = processor.item_options(image, options)
+        has_no_setting = own.keys() - options.keys() - _image_settings(processor) or own.keys() & set(BUDGET_OPTIONS)
+        if has_no_setting or processor.count_tokens(image, own) != processor.count_tokens(image, fixed):
+            return True
+    return False
 
 
 def instructions(
@@ -138,7 +157,8 @@ def instructions(
     else:
         keywords = images | frames | text_options(task) | variables
         keywords |= {"load_audio_from_video": True} if hears else {}
-        others = {name: options[name] for name in options if name not in (*images, *VIDEO_OPTIONS, *AUDIO_FLAGS)}
+        carried = (*images, *VIDEO_OPTIONS, *AUDIO_FLAGS, *(() if depends_on_image(processor) else BUDGET_OPTIONS))
+        others = {name: options[name] for name in options if name not in carried}
 
     if template.reads("thinking_mode"):  # vLLM writes DeepSeek's prompt itself, and thinks unless it is told not to.
         thinks = variables.get("thinking_mode") == "thinking" or bool(variables.get("thinking"))

@@ -1,5 +1,7 @@
 """Merging and checking the options of a processor call, and applying the text options to a batch."""
 
+import math
+import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 
@@ -18,6 +20,7 @@ BUDGET_OPTIONS = ("image_tokens", "enlarge_images")
 # The models' own options for how many placeholders an image takes. `image_tokens` is their alternative.
 TILING_OPTIONS: tuple[str, ...] = ("size", "min_pixels", "max_pixels", "max_soft_tokens", "max_slice_nums")
 TILING_OPTIONS += ("do_image_splitting", "crop_to_patches", "min_patches", "max_patches")
+TILING_OPTIONS += ("min_tiles", "max_tiles", "min_image_tokens", "max_image_tokens")
 MEDIA_GROUPS = {"image": "images_kwargs", "video": "videos_kwargs"}
 # Images and videos both take these, so one that is given in a group stays in it.
 _SHARED_OPTIONS: tuple[str, ...] = (*PIXEL_OPTIONS, "size", "resample", "min_pixels", "max_pixels", "max_soft_tokens")
@@ -120,6 +123,15 @@ def options_for(media: Media, options: Options) -> Options:
     """The options for one item: those of the call, then those of its modality's group, then those of its part."""
     ungrouped = {name: value for name, value in options.items() if name not in MEDIA_GROUPS.values()}
     return merge_options(ungrouped | options.get(MEDIA_GROUPS.get(media.modality, ""), {}), media.options)
+
+
+def most_tiles(size: tuple[int, int], side: int, tokens: int, budget: float, enlarge: bool) -> int:
+    """How many tiles, each of `side` pixels and `tokens` placeholders, an image may take beside its overview.
+
+    One tile is its own overview. Without `enlarge`, they are no more than cover an image of `size`.
+    """
+    covering = math.inf if enlarge else math.prod(math.ceil(length / side) for length in size)
+    return max(1, int(min(budget / tokens - 1, covering, sys.maxsize)))
 
 
 def pixel_options(options: Options) -> Options:

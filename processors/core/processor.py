@@ -84,7 +84,7 @@ class MultimodalProcessor(ProcessorMixin):
     def fit_image(self, size: tuple[int, int], options: Options, budget: float, enlarge: bool) -> Options:
         """The model's own options that give an image of `size` the most detail in at most `budget` placeholders.
 
-        That is never more than `options` give it. Without `enlarge`, it is no more than holds all the image's pixels.
+        That is never more than `options` give it. Without `enlarge`, it is no more than the image's own pixels fill.
         """
         raise NotImplementedError
 
@@ -97,9 +97,9 @@ class MultimodalProcessor(ProcessorMixin):
         """A lower bound on the placeholders of loaded `media`, computed without preparing its tensors."""
         return 0
 
-    def low_detail_tokens(self) -> int:
-        """The `image_tokens` for a quick look at an image. For a model with tiles, that is one tile."""
-        return self.least_image_tokens(self.image_options())
+    def untiled_image_tokens(self, options: Options) -> int:
+        """For a model that has no tiles, the most placeholders that an image takes."""
+        return 0
 
     @classmethod
     def read_settings(cls, config: Any) -> dict[str, Any]:
@@ -267,6 +267,12 @@ class MultimodalProcessor(ProcessorMixin):
     def image_options(self) -> Options:
         """The task's options for an image."""
         return options_for(Media("image", None), self.sort_arguments()[2])
+
+    def low_detail_tokens(self) -> int:
+        """The `image_tokens` for a quick look: one tile, or without tiles a quarter of the most, and at most 256."""
+        options = self.image_options()
+        tokens = max(self.least_image_tokens(options), min(self.untiled_image_tokens(options) // 4, 256))
+        return min(tokens, options.get("image_tokens", tokens))
 
     def fixed_image_options(self) -> Options:
         """The task's options for a program that has only the model's own, and the same for every image.

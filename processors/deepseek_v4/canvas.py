@@ -13,6 +13,7 @@ from ...utils.errors import InputError
 
 _GREY = (127, 127, 127)
 _SMALLEST_BLOCK = block_length(1, 1)
+LEAST_TOKENS = _SMALLEST_BLOCK + GROUP - 1  # With the pads that may lead it.
 
 
 @dataclass

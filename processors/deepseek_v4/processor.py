@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,8 +22,9 @@ from ...utils.errors import InputError
 from ..core.family import FamilyProcessor
 from ..core.marks import SPAN
 from ..core.messages import Media, Message, Options
+from ..core.options import BUDGET_OPTIONS
 from ..core.sequences import Item, Span, TokenSequence
-from .canvas import Canvas
+from .canvas import LEAST_TOKENS, Canvas
 from .template import CHAT_TEMPLATE
 
 _CANVAS_KEYS = [f"vision_{n}" for n in ("patch_size", "downsample_ratio", "max_n_token", "min_pixels", "max_wh_ratio")]
@@ -33,7 +35,7 @@ class DeepseekV4VisionProcessor(FamilyProcessor):
     """Gives each image a block of ids beyond the vocabulary, aligned to its place in the sequence."""
 
     config_class = DeepseekV4VisionConfig
-    media_options = {"image": ()}
+    media_options = {"image": BUDGET_OPTIONS}
     media_input_names = {"image": ("pixel_values", "image_grid_hw", "image_lead_pads")}
     reserved_tokens = r"<\uff5c(action|query|authority|domain|title|read_url|latest_reminder|(rl_)?image\w*)\uff5c>"
 
@@ -93,10 +95,27 @@ class DeepseekV4VisionProcessor(FamilyProcessor):
 
     def count_tokens(self, media: Media, options: Options) -> int:
         """The length of the block without its leading pads, which depend on its place in the prompt."""
-        return block_length(*self.image_processor.cells(*self.image_processor.grid(*media.loaded.size)))
+        canvas = self._canvas(options)
+        return block_length(*canvas.cells(*canvas.grid(*media.loaded.size)))
+
+    def least_image_tokens(self, options: Options) -> int:
+        return LEAST_TOKENS
+
+    def untiled_image_tokens(self, options: Options) -> int:
+        return self.vision_max_n_token
+
+    def fit_image(self, size: tuple[int, int], options: Options, budget: float, enlarge: bool) -> Options:
+        """The model has no options of its own, so these stay for `_canvas`."""
+        fitted = {"image_tokens": budget} if budget < self.vision_max_n_token else {}
+        return fitted | ({} if enlarge or size[0] * size[1] >= self.vision_min_pixels else {"enlarge_images": False})
+
+    def _canvas(self, options: Options) -> Canvas:
+        min_pixels = self.vision_min_pixels if options.get("enlarge_images", True) else 0
+        max_tokens = options.get("image_tokens", self.vision_max_n_token)
+        return replace(self.image_processor, max_tokens=max_tokens, min_pixels=min_pixels)
 
     def prepare(self, media: Media, options: Options) -> Item:
-        patches = self.image_processor.patches(media.loaded)
+        patches = self._canvas(options).patches(media.loaded)
         rows, columns, _ = patches.shape
         span = Span("image", IMAGE_MARKER, self.count_tokens(media, options))
         tensors = {"pixel_values": patches.flatten(0, 1), "image_grid_hw": torch.tensor([[rows, columns]])}

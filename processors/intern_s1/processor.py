@@ -11,7 +11,7 @@ from ...utils.errors import InputError, require_integer
 from ..core.family import FamilyProcessor
 from ..core.marks import SPAN
 from ..core.messages import Media, Options
-from ..core.options import PIXEL_OPTIONS, VIDEO_OPTIONS, pixel_options
+from ..core.options import BUDGET_OPTIONS, PIXEL_OPTIONS, VIDEO_OPTIONS, most_tiles, pixel_options
 from ..core.sequences import Item, Span
 from ..core.template import Content
 from ..media.sampling import Timeline
@@ -24,7 +24,10 @@ class InternS1Processor(FamilyProcessor):
     """Cuts an image into tiles with a thumbnail last, and numbers a video's frames."""
 
     config_class = InternS1Config
-    media_options = {"image": (*_TILING_OPTIONS, *PIXEL_OPTIONS), "video": (*VIDEO_OPTIONS, *PIXEL_OPTIONS)}
+    media_options = {
+        "image": (*BUDGET_OPTIONS, *_TILING_OPTIONS, *PIXEL_OPTIONS),
+        "video": (*VIDEO_OPTIONS, *PIXEL_OPTIONS),
+    }
     media_input_names = {
         "image": ("pixel_values", "image_num_tiles"),
         "video": ("pixel_values_videos", "video_num_frames"),
@@ -68,6 +71,16 @@ class InternS1Processor(FamilyProcessor):
             return len(media.loaded.frames) * self.image_seq_length
         tiles = self.image_processor.get_number_of_image_patches(*media.loaded.size[::-1], self._tiling(options))
         return tiles * self.image_seq_length
+
+    def least_image_tokens(self, options: Options) -> int:
+        return self.image_seq_length
+
+    def fit_image(self, size: tuple[int, int], options: Options, budget: float, enlarge: bool) -> Options:
+        tiling = self._tiling(options)
+        tiles = most_tiles(size, self.image_processor.size["height"], self.image_seq_length, budget, enlarge)
+        if tiles >= tiling["max_patches"]:
+            return {}
+        return {"min_patches": min(tiling["min_patches"], tiles), "max_patches": tiles}
 
     def prepare(self, media: Media, options: Options) -> Item:
         return (self._image if media.modality == "image" else self._video)(media, options)

@@ -12,7 +12,7 @@ from ...utils.errors import require_flag
 from ..core.family import FamilyProcessor
 from ..core.marks import SPAN
 from ..core.messages import Media, Options
-from ..core.options import PIXEL_OPTIONS, VIDEO_OPTIONS, pixel_options
+from ..core.options import BUDGET_OPTIONS, PIXEL_OPTIONS, VIDEO_OPTIONS, pixel_options
 from ..core.sequences import Item, Span
 from ..media.video import Video
 
@@ -24,7 +24,10 @@ class LlavaOnevisionProcessor(FamilyProcessor):
     """Tiles a conversation's only image, gives several images one tile each, and pools video frames."""
 
     config_class = LlavaOnevisionConfig
-    media_options = {"image": ("do_image_splitting", *PIXEL_OPTIONS), "video": (*VIDEO_OPTIONS, *PIXEL_OPTIONS)}
+    media_options = {
+        "image": (*BUDGET_OPTIONS, "do_image_splitting", *PIXEL_OPTIONS),
+        "video": (*VIDEO_OPTIONS, *PIXEL_OPTIONS),
+    }
     media_input_names = {
         "image": ("pixel_values", "image_sizes", "image_num_tiles"),
         "video": ("pixel_values_videos", "video_num_frames"),
@@ -70,7 +73,27 @@ class LlavaOnevisionProcessor(FamilyProcessor):
 
     def expand(self, parts: list[str | Media], options: Options) -> list[str | Item]:
         is_only_image = sum(isinstance(part, Media) and part.modality == "image" for part in parts) == 1
-        return super().expand(parts, {"do_image_splitting": is_only_image} | options)
+        return super().expand(parts, options | {"is_only_image": is_only_image})
+
+    def least_image_tokens(self, options: Options) -> int:
+        return self._geometry.image_tokens(1, 1, tiled=False)
+
+    def fit_image(self, size: tuple[int, int], options: Options, budget: float, enlarge: bool) -> Options:
+        """The model derives the tiles from the image's size. So the budget stays, and `_image` scales it down."""
+        fitted = self._fitted_size(size, budget)
+        if fitted is None or (not enlarge and max(size) <= self._geometry.tile_size):
+            return {"do_image_splitting": False}
+        return {} if fitted == size else {"image_tokens": budget}
+
+    def _fitted_size(self, size: tuple[int, int], budget: float) -> tuple[int, int] | None:
+        """`size`, or else the smaller size that fills a grid of tiles with the most placeholders within `budget`."""
+        geometry, (width, height) = self._geometry, size
+        if geometry.image_tokens(height, width, tiled=True) <= budget:
+            return size
+        scales = {min(rows / height, columns / width, 1) for rows, columns in geometry.pinpoints}
+        sizes = [(max(1, int(width * scale + 1e-6)), max(1, int(height * scale + 1e-6))) for scale in sorted(scales)]
+        tokens = {smaller: geometry.image_tokens(*smaller[::-1], tiled=True) for smaller in sizes}
+        return max((smaller for smaller in sizes if tokens[smaller] <= budget), key=tokens.__getitem__, default=None)
 
     def prepare(self, media: Media, options: Options) -> Item:
         if media.modality == "video":
@@ -78,7 +101,9 @@ class LlavaOnevisionProcessor(FamilyProcessor):
         return self._image(media.loaded, options)
 
     def _image(self, image: Image.Image, options: Options) -> Item:
-        require_flag("do_image_splitting", tiled := options["do_image_splitting"])
+        require_flag("do_image_splitting", tiled := options.get("do_image_splitting", options["is_only_image"]))
+        if tiled and "image_tokens" in options and (size := self._fitted_size(image.size, options["image_tokens"])):
+            image = image.resize(size, Image.Resampling.BICUBIC)
         # The image processor skips tiling only for a sample of several images, so a blank image is added.
         sample = [image] if tiled else [_shorten(image), Image.new("RGB", (1, 1))]
         tiles = self.image_processor([sample], return_tensors="pt", **pixel_options(options))["pixel_values"][0]

@@ -16,7 +16,7 @@ from ...utils.errors import InputError
 from ..core.family import FamilyProcessor
 from ..core.marks import SPAN
 from ..core.messages import Media, Message, Options
-from ..core.options import VIDEO_OPTIONS, options_for
+from ..core.options import BUDGET_OPTIONS, VIDEO_OPTIONS, most_tiles, options_for
 from ..core.sequences import Item, Span
 from ..core.template import Template, as_text
 from ..media.sampling import Timeline
@@ -53,7 +53,10 @@ class MiniCPMVProcessor(FamilyProcessor):
     """Cuts images and frames into views, and writes each version's tags around their spans."""
 
     config_class = MiniCPMVConfig
-    media_options = {"image": _IMAGE_OPTIONS, "video": (*_IMAGE_OPTIONS, *VIDEO_OPTIONS, *_GROUP_OPTIONS)}
+    media_options = {
+        "image": (*BUDGET_OPTIONS, *_IMAGE_OPTIONS),
+        "video": (*_IMAGE_OPTIONS, *VIDEO_OPTIONS, *_GROUP_OPTIONS),
+    }
     media_input_names = INPUT_NAMES
     preprocessor_options = _IMAGE_OPTIONS
     detail_options = ("max_slice_nums",)
@@ -198,10 +201,20 @@ class MiniCPMVProcessor(FamilyProcessor):
         columns, rows = self.image_processor.grid(width, height, self._max_slices(media.modality, options)) or (0, 0)
         return groups * (1 + columns * rows) * self.image_processor.image_feature_size
 
+    def least_image_tokens(self, options: Options) -> int:
+        return self.image_processor.image_feature_size
+
+    def fit_image(self, size: tuple[int, int], options: Options, budget: float, enlarge: bool) -> Options:
+        images = self.image_processor
+        slices = most_tiles(size, images.scale_resolution, images.image_feature_size, budget, enlarge)
+        return {} if slices >= self._max_slices("image", options) else {"max_slice_nums": slices}
+
     def _max_slices(self, modality: str, options: Options) -> int:
         max_slices = self.image_processor.max_slice_nums
         if modality == "video":
-            max_slices = min(max_slices, 1 if self._release.groups_frames else MAX_FRAME_SLICES)
+            per_frame = 1 if self._release.groups_frames else MAX_FRAME_SLICES
+            # An export writes `image_tokens` into the image processor's setting, which must not change the frames.
+            max_slices = per_frame if "image_tokens" in self.task.processor_kwargs else min(max_slices, per_frame)
         return options.get("max_slice_nums", max_slices)
 
     def expand(self, parts: list[str | Media], options: Options) -> list[str | Item]:
@@ -211,7 +224,7 @@ class MiniCPMVProcessor(FamilyProcessor):
             if isinstance(part, str):
                 expanded.append(part)
             elif item_groups := next(groups):
-                merged = options_for(part, options)
+                merged = self.item_options(part, options)
                 settings = merged, [(group.number, group.times) for group in item_groups]
                 expanded.append(part.prepare_once(settings, partial(self._item, part.modality, item_groups, merged)))
             else:  # It joined an earlier group, and its marker goes together with the line break before it.

@@ -20,7 +20,7 @@ from ...utils.errors import InputError, located, require_integer
 from ..core.family import FamilyProcessor
 from ..core.marks import SPAN, any_of
 from ..core.messages import Media, Message, Options
-from ..core.options import AUDIO_FLAGS, PIXEL_OPTIONS, VIDEO_OPTIONS, pixel_options
+from ..core.options import AUDIO_FLAGS, BUDGET_OPTIONS, PIXEL_OPTIONS, VIDEO_OPTIONS, pixel_options
 from ..core.sequences import Item, Span
 from ..media.audio import read_audio, read_track
 from ..media.sampling import Timeline, check_sampling
@@ -49,7 +49,7 @@ class Qwen2_5OmniProcessor(FamilyProcessor):
 
     config_class = Qwen2_5OmniConfig
     media_options = {
-        "image": (*_AREA_OPTIONS, *PIXEL_OPTIONS),
+        "image": (*BUDGET_OPTIONS, *_AREA_OPTIONS, *PIXEL_OPTIONS),
         "video": (*_AREA_OPTIONS, *PIXEL_OPTIONS, *VIDEO_OPTIONS, *AUDIO_FLAGS, "audio_track", "sampling_rate"),
         "audio": ("sampling_rate",),
     }
@@ -178,13 +178,32 @@ class Qwen2_5OmniProcessor(FamilyProcessor):
         if media.modality == "audio":
             return self._audio_tokens(len(media.loaded))
         if media.modality == "image":
-            patches, size, audio = 1, media.loaded.size, None
-        else:
-            frames, audio = media.loaded.video.frames, media.loaded.audio
-            patches, size = self._temporal_patches(media), frames.shape[1:3]
-        side = self.image_processor.patch_size * self.image_processor.merge_size
-        area = math.prod(smart_resize(*_widened(size), side, *self._pixel_limits(media, options).values()))
-        return patches * area // side**2 + (0 if audio is None else self._audio_tokens(len(audio)))
+            return self._area_tokens(media.loaded.size, self._image_limits(options))
+        frames, audio = media.loaded.video.frames, media.loaded.audio
+        per_patch = self._area_tokens(frames.shape[1:3], self._frame_limits(media, options))
+        return self._temporal_patches(media) * per_patch + (0 if audio is None else self._audio_tokens(len(audio)))
+
+    def least_image_tokens(self, options: Options) -> int:
+        return math.ceil(self._image_limits({})["shortest_edge"] / self._token_side**2)
+
+    def untiled_image_tokens(self, options: Options) -> int:
+        return self._image_limits(options)["longest_edge"] // self._token_side**2
+
+    def fit_image(self, size: tuple[int, int], options: Options, budget: float, enlarge: bool) -> Options:
+        """Only an image below the model's least area is ever enlarged."""
+        most = self._image_limits(options)["longest_edge"]
+        pixels = int(min(most, budget * self._token_side**2))
+        # A strip's short side, and both sides of an image that is enlarged, are rounded up beyond the limit.
+        while self._area_tokens(size, self._image_limits(options | {"max_pixels": pixels})) > budget:
+            pixels = pixels * 9 // 10
+        return {} if pixels == most else {"max_pixels": pixels}
+
+    @property
+    def _token_side(self) -> int:
+        return self.image_processor.patch_size * self.image_processor.merge_size
+
+    def _area_tokens(self, size: tuple[int, ...], limits: dict[str, int]) -> int:
+        return math.prod(smart_resize(*_widened(size), self._token_side, *limits.values())) // self._token_side**2
 
     def _audio_tokens(self, samples: int) -> int:
         return audio_tokens(math.ceil(samples / self.feature_extractor.hop_length))
@@ -192,11 +211,12 @@ class Qwen2_5OmniProcessor(FamilyProcessor):
     def _temporal_patches(self, media: Media) -> int:
         return math.ceil(len(media.loaded.video.frames) / self.video_processor.temporal_patch_size)
 
-    def _pixel_limits(self, media: Media, options: Options) -> dict[str, int]:
-        """The bounds on the area of an image or a frame."""
-        if media.modality == "image":
-            size = self.image_processor.size
-            return _override_limits(options, size["shortest_edge"], size["longest_edge"])
+    def _image_limits(self, options: Options) -> dict[str, int]:
+        """The bounds on the area of an image."""
+        size = self.image_processor.size
+        return _override_limits(options, size["shortest_edge"], size["longest_edge"])
+
+    def _frame_limits(self, media: Media, options: Options) -> dict[str, int]:
         (min_pixels, max_pixels), videos = FRAME_PIXELS, self.video_processor
         if not holds_frames(media.source) and not options.keys() & set(VIDEO_OPTIONS):
             per_patch = MAX_VIDEO_TOKENS // self._temporal_patches(media)
@@ -217,7 +237,7 @@ class Qwen2_5OmniProcessor(FamilyProcessor):
 
     def _image(self, media: Media, options: Options) -> Item:
         images = self.image_processor
-        size = self._pixel_limits(media, options)
+        size = self._image_limits(options)
         tensors = dict(images([_widen(media.loaded)], size=size, return_tensors="pt", **pixel_options(options)))
         length = int(tensors["image_grid_thw"].prod()) // images.merge_size**2
         return Item(SPAN, [self._span("image", length)], tensors)
@@ -230,7 +250,7 @@ class Qwen2_5OmniProcessor(FamilyProcessor):
             frames = np.stack([np.asarray(_widen(Image.fromarray(frame))) for frame in frames])
         pixels = videos(
             [torch.from_numpy(frames).permute(0, 3, 1, 2)],
-            size=self._pixel_limits(media, options),
+            size=self._frame_limits(media, options),
             input_data_format="channels_first",
             do_sample_frames=False,
             return_tensors="pt",

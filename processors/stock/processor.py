@@ -20,7 +20,16 @@ from ...utils.checkpoint_files import hub_options, read_optional_json
 from ...utils.errors import InputError, located
 from ..core.budget import Budget
 from ..core.messages import Media, Message, Options, media_of, parse_messages
-from ..core.options import AUDIO_FLAGS, MEDIA_GROUPS, VIDEO_OPTIONS, TextOptions, check_names, options_for
+from ..core.options import (
+    AUDIO_FLAGS,
+    MEDIA_GROUPS,
+    TILING_OPTIONS,
+    VIDEO_OPTIONS,
+    TextOptions,
+    check_names,
+    options_for,
+    tiling_names,
+)
 from ..core.pairing import locate
 from ..core.processor import MultimodalProcessor
 from ..core.sequences import TokenSequence, pad_tokens
@@ -33,6 +42,7 @@ from ..media.sources import holds_samples
 from ..media.video import holds_frames
 from .calls import Source, audio_preprocessor, call, refusals_of
 from .check import TEXT_INPUTS, Check
+from .image_tokens import Rule, find_rule
 from .items import (
     StockItem,
     are_independent,
@@ -72,6 +82,7 @@ class StockProcessor(MultimodalProcessor):
         vars(self.stock).update(attributes)
         self._check = Check(self.stock)
         self._encoders: dict[tuple[str, int], StockTextEncoder] = {}
+        self._image_rules: list[Rule] = []  # Found when it is first needed, and shared with this processor's copies.
         self._preprocessor_options = {modality: option_names(stock, modality) for modality in PREPROCESSORS}
 
     @classmethod
@@ -193,11 +204,26 @@ class StockProcessor(MultimodalProcessor):
         if modality == "audio":
             return ("sampling_rate",)
         for_video = ("video_metadata", *((*AUDIO_FLAGS, "audio_track") if "audio" in self.markers else ()))
-        return *self._preprocessor_options[modality], *(for_video if modality == "video" else ())
+        return *self._preprocessor_options[modality], *(for_video if modality == "video" else ("image_tokens",))
 
     def option_names(self) -> tuple[str, ...]:
         names = (name for modality in self.markers for name in self.part_options(modality))
         return tuple(name for name in dict.fromkeys(names) if name != "audio_track")  # That belongs to one video.
+
+    @property
+    def _image_rule(self) -> Rule:
+        if not self._image_rules:
+            self._image_rules.append(find_rule(self._check))
+        return self._image_rules[0]
+
+    def least_image_tokens(self, options: Options) -> int:
+        return self._image_rule.least
+
+    def untiled_image_tokens(self, options: Options) -> int:
+        return self._image_rule.untiled_tokens
+
+    def fit_image(self, size: tuple[int, int], options: Options, budget: float, enlarge: bool) -> Options:
+        return {} if tiling_names(options) else self._image_rule.options(size, budget, enlarge)
 
     def _settings(self, modality: str, options: Options) -> Options:
         chosen = {
@@ -208,7 +234,11 @@ class StockProcessor(MultimodalProcessor):
 
     def _task_settings(self) -> Settings:
         options = self.sort_arguments()[2]
-        found = {name: self._settings(name, options_for(Media(name, None), options)) for name in self.markers}
+        chosen = {name: options_for(Media(name, None), options) for name in self.markers}
+        found = {
+            name: self._settings(name, self.fixed_image_options() if name == "image" else chosen[name])
+            for name in chosen
+        }
         return {modality: settings for modality, settings in found.items() if settings}
 
     # The steps.
@@ -219,6 +249,8 @@ class StockProcessor(MultimodalProcessor):
             # An option that is given once for both groups need not apply to both.
             others = [options.get(other, {}) for other in MEDIA_GROUPS.values() if other != group]
             names = [name for name in options.get(group, {}) if not any(name in other for other in others)]
+            if "image_tokens" in options:  # It moved the options that it replaces to the videos, which may lack them.
+                names = [name for name in names if name not in TILING_OPTIONS]
             check_names(names, self.part_options(modality) if modality in self.markers else ())
         return template, text_options, options
 
@@ -296,6 +328,7 @@ class StockProcessor(MultimodalProcessor):
         output = call(self.stock, [prompt], [sources], add_bos)
         if media:
             together = item_of(self._check, sources, output)
+            self._check_image_tokens(media, items or [together], options)
             if are_independent(items, together):
                 refuse_lost_inputs(items, together.inputs)
             else:
@@ -306,6 +339,16 @@ class StockProcessor(MultimodalProcessor):
         sequence = TokenSequence(ids, [0] * len(ids), in_reply, list(items), token_inputs=per_token)
         self._place_items(sequence)
         return sequence
+
+    def _check_image_tokens(self, media: list[Media], items: list[StockItem], options: Options) -> None:
+        for part, item in zip(media, items, strict=True):
+            budget = options_for(part, options).get("image_tokens") if part.modality == "image" else None
+            if budget and item.length > budget:
+                raise InputError(
+                    f"`image_tokens` is {budget}, but transformers' {type(self.stock).__name__} gives an image of "
+                    f"{part.loaded.width} x {part.loaded.height} pixels {item.length} placeholders, and polyvlm knows "
+                    "no option that gives it fewer. Raise `image_tokens`, or crop the image."
+                )
 
     def _in_prompt_order(self, prompt: str, media: list[Media]) -> list[Media]:
         for modality, marker in self.markers.items():
@@ -319,7 +362,7 @@ class StockProcessor(MultimodalProcessor):
 
     def _source(self, media: Media, options: Options) -> Source:
         """The frames are chosen already, so videos that differ only in that can be processed together."""
-        merged = {name: value for name, value in options_for(media, options).items() if name not in VIDEO_OPTIONS}
+        merged = {name: value for name, value in self.item_options(media, options).items() if name not in VIDEO_OPTIONS}
         return Source(media.modality, media.loaded, self._settings(media.modality, merged))
 
     def _items_alone(self, media: list[Media], sources: list[Source]) -> list[StockItem]:
