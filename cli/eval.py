@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Exit, Option
 
@@ -15,8 +15,15 @@ from .inputs import Inputs, with_inputs
 def evaluate(
     inputs: Inputs,
     out: Annotated[Path, Option(metavar="DIR", help="Where the scores, the predictions and the report go.")],
-    metric: Annotated[list[str], Option(metavar="NAME", help=f"Any of {', '.join(METRIC_NAMES)}.")],
-    normalize: Annotated[bool, Option("--normalize", help="Let wer and cer ignore case and punctuation.")] = False,
+    metric: Annotated[
+        list[str] | None, Option(metavar="NAME", help=f"Any of {', '.join(METRIC_NAMES)}. Default: by the task.")
+    ] = None,
+    normalize: Annotated[
+        bool, Option("--normalize", help="Let wer, cer and json_fields ignore case and punctuation.")
+    ] = False,
+    review_below: Annotated[
+        float | None, Option(metavar="P", min=0, max=1, help="Check this threshold of `predict --review-below`.")
+    ] = None,
     base: Annotated[
         str | None, Option(metavar="MODEL", help="The model to compare with. Default: an adapter's base.")
     ] = None,
@@ -28,36 +35,21 @@ def evaluate(
     overwrite: Annotated[bool, Option("--overwrite", help="Start again, replacing the results in DIR.")] = False,
 ) -> None:
     """Score a model's replies, and an adapter's beside its base's. After an interruption, the same command resumes."""
-    from ..evaluation.metrics import CONFIDENCE, parse_metrics
+    from ..evaluation.metrics import parse_metrics
+    from ..evaluation.printing import describe_scores
     from ..evaluation.run import REPORT, EvaluationRun
     from ..inference.run import PredictionRun
     from ..utils.distributed import joined_processes, say
 
-    metrics, out = parse_metrics(metric), out.expanduser()
+    metrics, out = parse_metrics(metric) if metric else [], out.expanduser()
     processor = inputs.load_processor()
     generate_kwargs = {"max_new_tokens": max_new_tokens, **options.sampling(0)}
     run = PredictionRun(inputs.model, processor, dtype, quantize, compile, batch_size, generate_kwargs)
     with joined_processes():
         examples = inputs.read_examples(processor, "eval")
-        scores = EvaluationRun(run, examples, metrics, out, normalize).execute(base, overwrite)
-        for name in metrics:
-            say(f"{name:<{max(map(len, metrics))}}  {_figures(scores, name, CONFIDENCE)}")
-        for summary in filter(None, (scores, scores.get("base"))):
-            if summary["cut_off"]:
-                say(f"--max-new-tokens cut off {summary['cut_off']:,} replies of {summary['model']}.")
-            if "no_choice" in summary:
-                say(f"{summary['no_choice']:,} replies of {summary['model']} named no choice, or several.")
-        say(f"That is on {scores['examples']:,} examples. {out / REPORT} shows them, the worst first.")
-        if scores["errors"]:
-            say(f"error: {scores['errors']:,} bad example(s), listed above, are left out of the scores.", sys.stderr)
+        scores = EvaluationRun(run, examples, metrics, out, normalize, review_below).execute(base, overwrite)
+        say(describe_scores(scores))
+        say(f"\nThat is on {scores.examples:,} examples. {out / REPORT} shows them, the worst first.")
+        if scores.errors:
+            say(f"error: {len(scores.errors):,} bad example(s), listed above, are left out of the scores.", sys.stderr)
             raise Exit(1)
-
-
-def _figures(scores: dict[str, Any], name: str, confidence: float) -> str:
-    if "base" not in scores:
-        return f"{scores[name]:.4f}"
-    low, high = scores["interval"][name]
-    return (
-        f"base {scores['base'][name]:.4f}  tuned {scores[name]:.4f}  difference {scores['difference'][name]:+.4f} "
-        f"({confidence:.0%} interval: {low:+.4f} to {high:+.4f})"
-    )

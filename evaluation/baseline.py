@@ -17,7 +17,11 @@ _SHORT_ANSWER = 5  # Words. A longer answer is hardly ever matched exactly.
 def default_metric(task: Task, references: Sequence[Sequence[str]]) -> str:
     """The metric to use if the user names none. `references` has the right answers of each example."""
     answers = [without_reasoning(texts[0]) for texts in references if texts]
-    if task.choices or not answers:
+    if task.fields:
+        return "json_fields"
+    if task.choices:  # Letters may stand for references such as "B. Paris".
+        return "choice" if all(map(bare_letter, task.choices)) and set(answers) - set(task.choices) else "exact"
+    if not answers:
         return "exact"
     if all(isinstance(_json_of(answer), dict | list) for answer in answers):
         return "json_fields"

@@ -1,11 +1,26 @@
-"""Replies as classes: precision, recall and F1."""
+"""Replies as classes: precision, recall, F1 and the confusion matrix."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
-from .answers import normalize_answer
+from .answers import normalize_answer, without_reasoning
+
+NO_CLASS = "(no class)"
+Confusion = dict[str, dict[str, int]]  # For each class, how often each class or `NO_CLASS` was the reply.
+
+
+@dataclass(frozen=True)
+class ClassScores:
+    """A class that is never the reply has no precision. One without examples has no recall and no F1."""
+
+    examples: int
+    precision: float | None
+    recall: float | None
+    f1: float | None
 
 
 def classify(reply: str, references: Sequence[str], choices: Sequence[str] = ()) -> tuple[str, str]:
@@ -26,6 +41,34 @@ def class_of(text: str, choices: Sequence[str] = ()) -> str:
 @lru_cache(maxsize=1)
 def _choices_by_answer(choices: tuple[str, ...]) -> dict[str, str]:
     return {normalize_answer(choice): choice for choice in reversed(choices)}
+
+
+def confusion_matrix(replies: Sequence[tuple[str, Sequence[str]]], choices: Sequence[str] = ()) -> Confusion:
+    """`replies` has each reply with its references. The classes are the `choices`, and then the other references."""
+    pairs, spellings = [], {}
+    for reply, references in replies:
+        reply, *references = map(without_reasoning, (reply, *references))
+        pairs.append(classify(reply, references, choices))
+        spellings.setdefault(pairs[-1][0], references[0])
+    names = {choice: choice for choice in choices}
+    names |= {key: spellings[key] for key in sorted(spellings.keys() - names.keys())}
+    counts: dict[str, Counter[str]] = {name: Counter() for name in names.values()}
+    for expected, found in pairs:
+        counts[names[expected]][names.get(found, NO_CLASS)] += 1
+    return {name: dict(row.most_common()) for name, row in counts.items()}
+
+
+def class_scores(confusion: Confusion) -> dict[str, ClassScores]:
+    replies: Counter[str] = Counter()
+    for row in confusion.values():
+        replies.update(row)
+    scores = {}
+    for name, row in confusion.items():
+        right, examples = row.get(name, 0), sum(row.values())
+        precision = right / replies[name] if replies[name] else None
+        recall, f1 = (right / examples, 2 * right / (examples + replies[name])) if examples else (None, None)
+        scores[name] = ClassScores(examples, precision, recall, f1)
+    return scores
 
 
 class ClassPairs:

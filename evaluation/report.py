@@ -1,7 +1,6 @@
-"""`report.html`: every example with its media, its reference and the replies, in one file without scripts."""
+"""`report.html`: the scores, and every example with its media and the replies, in one file without scripts."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
 
@@ -9,27 +8,20 @@ from jinja2 import Environment, StrictUndefined
 
 from ..data.dataset import Examples
 from ..data.layouts import question_of
-from ..inference.prediction_file import Line
 from ..processors.core.messages import Media, Message, parse_messages
 from ..processors.core.task import Task
 from ..processors.media.sources import describe
 from ..utils.atomic_files import replacing
 from ..utils.errors import InputError
-from .metrics import CONFIDENCE, Score, merit
+from .metrics import CONFIDENCE, merit
+from .outcome import Outcome
+from .plot import review_plot
 from .previews import previews_of
+from .scores import Scores
+from .sections import constant_notes, direction, sections
 
 MEDIA_BYTES = 100 * 2**20  # Further media is only named, so that a browser can open the file.
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """One example. `lines` and `scores` have an entry for the model, and then one for its base."""
-
-    index: int
-    lines: Sequence[Line]
-    references: Sequence[str] = ()
-    scores: Sequence[dict[str, Score]] = ()
-    error: str | None = None
+_LARGEST_MATRIX = 40
 
 
 def is_report(path: Path) -> bool:
@@ -39,14 +31,9 @@ def is_report(path: Path) -> bool:
     return b"<title>Scores on " in start and b"default-src 'none'; img-src data:" in start
 
 
-def write_report(
-    path: Path,
-    scores: Mapping[str, object],
-    metrics: Sequence[str],
-    outcomes: Sequence[Outcome],
-    examples: Examples,
-    task: Task,
-) -> None:
+def write_report(path: Path, scores: Scores, outcomes: Sequence[Outcome], examples: Examples, task: Task) -> None:
+    metrics = list(scores.model.metrics)
+
     def worst_first(outcome: Outcome) -> list[float]:
         """Among equal scores, the examples on which the base model did better come first."""
         tuned, *base = ([merit(name, side[name].value) for name in metrics] for side in outcome.scores)
@@ -59,7 +46,10 @@ def write_report(
         scores=scores,
         metrics=metrics,
         confidence=CONFIDENCE,
-        errors=[outcome.error for outcome in outcomes if outcome.error],
+        direction=direction,
+        notes=constant_notes(scores),
+        sections=sections(scores, _LARGEST_MATRIX),
+        plot=review_plot,
         task=task.describe() if task else None,
         examples=_shown(scored, examples, task),
     )

@@ -2,12 +2,11 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import starmap
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from ..data.dataset import Examples, list_errors
 from ..data.layouts import references_of
@@ -17,9 +16,10 @@ from ..loading.load import absolute, base_of, load_base_processor
 from ..utils.atomic_files import write_json
 from ..utils.distributed import on_main, say
 from ..utils.errors import InputError, located
-from .choices import names_no_choice
-from .metrics import Score, overall, paired_interval, score_reply
-from .report import Outcome, is_report, write_report
+from .baseline import default_metric
+from .outcome import Outcome
+from .report import is_report, write_report
+from .scores import Scores, Scoring
 
 SCORES, REPORT = "scores.json", "report.html"
 PREDICTIONS, BASE_PREDICTIONS = "predictions.jsonl", "base-predictions.jsonl"
@@ -27,19 +27,23 @@ PREDICTIONS, BASE_PREDICTIONS = "predictions.jsonl", "base-predictions.jsonl"
 
 @dataclass(frozen=True)
 class EvaluationRun:
+    """Without `metrics`, the task and the references decide."""
+
     run: PredictionRun
     examples: Examples
     metrics: Sequence[str]
     out: Path
     normalize: bool = False
+    review_below: float | None = None
 
-    def execute(self, base: str | None, overwrite: bool) -> dict[str, Any]:
-        """Return the content of `SCORES`. All processes call this."""
+    def execute(self, base: str | None, overwrite: bool) -> Scores:
+        """All processes call this."""
         runs = {PREDICTIONS: self.run}
         if base := base or base_of(self.run.model):
             processor = load_base_processor(base, self.run.model, self.run.processor)
             runs[BASE_PREDICTIONS] = replace(self.run, model=base, processor=processor)
-        on_main(self._check_examples)
+        scoring = on_main(self._scoring)
+        on_main(self._check_examples, scoring)
         with claim_predictions(self.out / PREDICTIONS, self.examples, self.out):
             on_main(self._prepare_folder, overwrite)
             files = []
@@ -47,15 +51,15 @@ class EvaluationRun:
                 if name == BASE_PREDICTIONS:
                     say(f"Now the base model, {base}. {run.processor.task.describe()}", sys.stderr)
                 files.append(run.write(self.examples, self.out / name, overwrite))
-            return on_main(self._score, files, base)
+            return on_main(self._score, files, [absolute(run.model) for run in runs.values()], scoring)
 
-    def _check_examples(self) -> None:
+    def _check_examples(self, scoring: Scoring) -> None:
         """This comes before any weight is loaded."""
         if self.out.exists() and not self.out.is_dir():
             raise InputError(f"{self.out} exists and is not a folder. Choose another `--out`.")
         errors = []
         for index in range(len(self.examples)):
-            if not (error := self._outcome(index, [{"prediction": ""}]).error):
+            if not (error := self._outcome(index, [{"prediction": ""}], scoring).error):
                 break
             errors.append(error)
         else:
@@ -74,7 +78,19 @@ class EvaluationRun:
         for path in existing if overwrite else ():
             path.unlink()
 
-    def _outcome(self, index: int, lines: Sequence[Line]) -> Outcome:
+    def _scoring(self) -> Scoring:
+        """Fields add the metric that scores each of them, and classes add macro F1 to their accuracy."""
+        task, metrics = self.run.processor.task, list(self.metrics)
+        if not metrics:
+            metrics = [default_metric(task, [texts for _, texts in _references(self.examples)])]
+        if task.fields:
+            metrics.append("json_fields")
+        has_labels = any(self.examples.class_of(index) for index, _ in islice(_references(self.examples), 1))
+        if "exact" in metrics and (task.choices or has_labels):
+            metrics.append("f1")
+        return Scoring(list(dict.fromkeys(metrics)), self.normalize, task.choices or (), self.review_below)
+
+    def _outcome(self, index: int, lines: Sequence[Line], scoring: Scoring) -> Outcome:
         """An example counts only if every model has answered it, so that all are scored on the same ones."""
         outcome = Outcome(index, lines, error=next((line["error"] for line in lines if "error" in line), None))
         if outcome.error:
@@ -82,42 +98,30 @@ class EvaluationRun:
         try:
             example = self.examples[index]
             with located(self.examples.place(index)):
-                references = references_of(example)
-                scores = [score_reply(line["prediction"], references, self.metrics, self.normalize) for line in lines]
+                return scoring.score(outcome, references_of(example))
         except InputError as error:
             return replace(outcome, error=str(error))
-        return replace(outcome, references=references, scores=scores)
 
-    def _score(self, files: Sequence[PredictionFile], base: str | None) -> dict[str, Any]:
-        outcomes = [self._outcome(index, lines) for index, lines in enumerate(zip(*files, strict=True))]
+    def _score(self, files: Sequence[PredictionFile], models: Sequence[str], scoring: Scoring) -> Scores:
+        outcomes = [self._outcome(index, lines, scoring) for index, lines in enumerate(zip(*files, strict=True))]
         errors = [outcome.error for outcome in outcomes if outcome.error]
-        if not (scored := [outcome for outcome in outcomes if not outcome.error]):
+        if len(errors) == len(outcomes):
             raise InputError(f"no example could be scored:\n{list_errors(errors)}")
         if errors:
             say(list_errors(errors), sys.stderr)
-
-        def column(model: int, metric: str) -> list[Score]:
-            return [outcome.scores[model][metric] for outcome in scored]
-
-        def summary(model: int, name: str) -> dict[str, object]:
-            cut = sum(outcome.lines[model]["finish_reason"] == "length" for outcome in scored)
-            values: dict[str, object] = {metric: overall(column(model, metric)) for metric in self.metrics}
-            if "choice" in self.metrics:
-                replies = ((outcome.lines[model]["prediction"], outcome.references) for outcome in scored)
-                values["no_choice"] = sum(starmap(names_no_choice, replies))
-            return values | {"model": absolute(name), "cut_off": cut}
-
-        scores: dict[str, Any] = summary(0, self.run.model) | {"data": self.examples.name, "normalize": self.normalize}
-        scores |= {"examples": len(scored), "errors": len(errors)}
-        if base:
-            scores["base"] = summary(1, base)
-            scores["difference"] = {name: scores[name] - scores["base"][name] for name in self.metrics}
-            scores["interval"] = {name: paired_interval(column(1, name), column(0, name)) for name in self.metrics}
+        scores = scoring.summarize(outcomes, self.examples.name, models)
         for model, file in enumerate(files):
             file.rewrite(_with_scores(outcome, model) for outcome in outcomes)
-        write_report(self.out / REPORT, scores, self.metrics, outcomes, self.examples, self.run.processor.task)
-        write_json(self.out / SCORES, scores)
+        write_report(self.out / REPORT, scores, outcomes, self.examples, self.run.processor.task)
+        write_json(self.out / SCORES, scores.to_dict())
         return scores
+
+
+def _references(examples: Examples) -> Iterator[tuple[int, list[str]]]:
+    """Each index with its references. An example that cannot be read is skipped here, and reported when scoring."""
+    for index in range(len(examples)):
+        with suppress(InputError):
+            yield index, references_of(examples[index])
 
 
 def _is_scores(path: Path) -> bool:

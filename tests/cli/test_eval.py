@@ -1,5 +1,8 @@
 import base64
 import io
+import json
+import re
+from collections import Counter
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -95,3 +98,68 @@ def test_the_report_holds_all_media_and_keeps_data_as_text(checkpoints, table):
     assert [source[:15] for source in page.sources("img")] == ["data:image/jpeg"] * 7
     [audio] = page.sources("audio")
     assert len(polyvlm.load_audio(io.BytesIO(base64.b64decode(audio.split(",")[1])))) == 8000
+
+
+def rescore(model, lines, *options):
+    """Evaluate as if the model had given the replies in `lines`."""
+    if not Path("out").exists():
+        assert evaluate(model, *options) == 0
+    kept = ("index", "media", "checksum", "config")
+    stored = ({key: line[key] for key in kept} for line in read_lines("out/predictions.jsonl"))
+    changed = (old | {"finish_reason": "stop"} | new for old, new in zip(stored, lines, strict=True))
+    Path("out/predictions.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in changed))
+    assert evaluate(model, *options) == 0
+    return read_json("out/scores.json")
+
+
+def test_each_field_and_what_passes_without_review(minicpm, table, capsys):
+    table.write_text("image,shop,<b>\n" + "".join(f"{n}.png,{'Ace' if n < 3 else 'Bo'},{n or ''}\n" for n in range(5)))
+    replies = [("Ace", None), ("Ace", "1"), ("ACE", "<i>"), ("Bo", "<i>"), ("Bo", "4")]
+    confidences = [(0.9, 0.99), (0.95, 0.6125), (0.61, 0.2), (0.8, 0.3)]
+    lines = [{"prediction": json.dumps({"shop": shop, "<b>": number})} for shop, number in replies]
+    for line, (shop, number) in zip(lines, confidences, strict=False):
+        line |= {"confidence": shop * number, "field_confidence": {"shop": shop, "<b>": number}}
+    scores = rescore(minicpm.folder, lines, "--fields", "shop,<b>", "--review-below", "0.25")
+    assert (scores["json_fields"], scores["fields"]) == (0.7, {"shop": 0.8, "<b>": 0.6})
+    assert (scores["constant"]["json_fields"], scores["constant"]["fields"]) == (0.4, {"shop": 0.6, "<b>": 0.2})
+    rows, fields = scores["review"]["rows"], scores["review"]["fields"]
+    assert (rows["auroc"], rows["lowest"]["threshold"], rows["lowest"]["share"]) == (1, 0.58, 0.4)
+    assert (fields["lowest"]["threshold"], fields["checked"]["passed"], fields["checked"]["accuracy"]) == (
+        0.612,
+        7,
+        5 / 7,
+    )
+
+    printed, page = capsys.readouterr().out, Page("out/report.html")
+    for text in (printed, " ".join(page.texts)):
+        assert re.search(r"<b> +60.0% +20.0%", text)
+        assert "give --review-below 0.612 to predict. Then 5 of 10 fields pass (50%), and 100.0%" in text
+        assert "2 fields have no confidence" in text
+    marked = [text.partition(",")[0] for text in page.texts if "(wrong)" in text]
+    assert marked == ["shop (wrong)", "<b> (wrong)", "<b> (wrong)"]
+    assert Counter(tag for tag, _ in page.tags if tag in ("svg", "b", "i")) == {"svg": 2}
+    assert "higher is better" in page.texts
+    assert rescore(minicpm.folder, lines, "--fields", "shop,<b>", "--normalize")["fields"] == {"shop": 1, "<b>": 0.6}
+
+
+def test_a_classifier_that_always_gives_one_class(minicpm, table, capsys):
+    table.write_text(table.read_text().replace("answer", "label"))
+    scores = rescore(minicpm.folder, [{"prediction": "No."}] * 5)
+    assert (scores["exact"], scores["f1"]) == (scores["constant"]["exact"], scores["constant"]["f1"]) == (0.6, 0.375)
+    assert scores["confusion"] == {"no": {"no": 3}, "yes": {"no": 2}}
+    assert scores["classes"]["yes"] == {"examples": 2, "precision": None, "recall": 0, "f1": 0}
+    printed = capsys.readouterr().out
+    assert (
+        'Always answering "no" scores exact 0.6000 and f1 0.3750.\nBy exact and f1, the model is no better' in printed
+    )
+    assert re.search(r"no +yes\n +no +3 +0\n +yes +2 +0\n", printed)
+    assert ("review" not in scores, "The replies have no confidence" in printed) == (True, True)
+
+
+def test_many_classes_are_listed_worst_first(minicpm, capsys):
+    options = ["--choices", ",".join([*(f"class {number}" for number in range(50)), "no", "yes"])]
+    rescore(minicpm.folder, [{"prediction": text} for text in ("no", "class 7", "no", "what", "no")], *options)
+    for text in (capsys.readouterr().out.rpartition("Always")[2], " ".join(Page("out/report.html").texts)):
+        assert re.search(r"F1\s+yes +2 +- +0.0% +0.0%\s+no +3 +100.0%", text)
+        assert re.search(r"yes +class 7 +1\s+yes +\(no class\) +1\s", text)
+        assert "which the macro F1 leaves out: 50." in text
