@@ -19,6 +19,7 @@ def chat(
     task: options.Task = None,
     system: options.System = None,
     processor_kwargs: options.ProcessorKwargs = "{}",
+    image_tokens: options.ImageTokens = None,
     schema: options.Schema = None,
     choices: options.Choices = None,
     max_new_tokens: options.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
@@ -40,13 +41,17 @@ def chat(
     if model is None or names_media(model):
         model, files = DEFAULT_MODEL, [*([model] if model else []), *(files or [])]
         print(f"No model is named, so this uses {model}.", file=sys.stderr)
-    processor = task_processor(model, task, system, processor_kwargs, thinking, schema, choices)
+    processor = task_processor(
+        model, task, system, processor_kwargs, thinking, schema, choices, image_tokens=image_tokens
+    )
     attached = attach(files or [], processor, pages)  # Before the weights, which may take minutes.
     loaded = load_model(model, dtype, quantize, compile=compile)
     if processor.task:
         print(processor.task.describe(), file=sys.stderr)
     generate_kwargs = {"max_new_tokens": max_new_tokens, **options.sampling(temperature)}
-    conversation = Conversation(Chat(loaded, processor), processor, generate_kwargs, attached, pages)
+    conversation = Conversation(
+        Chat(loaded, processor), processor, generate_kwargs, attached, pages, on_cpu=loaded.device.type == "cpu"
+    )
     if prompt is None:
         conversation.read_turns()
     else:

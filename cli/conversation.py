@@ -12,6 +12,7 @@ from typing import Any
 
 from ..configs.base import TOKEN_TYPES
 from ..inference.chat import Chat
+from ..processors.core.options import tiling_names
 from ..processors.core.processor import MultimodalProcessor
 from ..processors.media.audio import load_audio
 from ..processors.media.document import parse_pages
@@ -24,6 +25,7 @@ from .errors import report
 
 Part = dict[str, object]
 HELP = "/add FILE... attaches files to your next message, /reset starts again, /quit leaves."
+_SLOW_TOKENS = 512  # Even the smallest models take a CPU several seconds for this many placeholders.
 
 
 def names_media(argument: str) -> bool:
@@ -59,6 +61,22 @@ def _part(file: str, modalities: Collection[str], pages: str | None) -> Part:
     return {"type": kind, kind: source} | ({"pages": pages} if kind == "document" else {})
 
 
+def advice_for_slow_images(parts: Sequence[Part], processor: MultimodalProcessor) -> str | None:
+    """A line that names `--image-tokens`, if that would shorten a long wait and the task has not chosen a tiling."""
+    images = [part for part in parts if part["type"] in ("image", "document")]
+    if not images or "image_tokens" in (options := processor.image_options()) or tiling_names(options):
+        return None
+    items = processor.encode_conversation([{"role": "user", "content": images}]).items
+    tokens = [sum(span.length for span in item.spans) for item in items]
+    if sum(tokens) <= _SLOW_TOKENS or max(tokens) < 2 * (least := processor.least_image_tokens(options)):
+        return None
+    subject = "This image takes" if len(tokens) == 1 else f"These {len(tokens)} images take"
+    return (
+        f"{subject} {sum(tokens):,} tokens, which is slow on a CPU. For a quicker answer from less detail, pass "
+        f"`--image-tokens {max(least, max(tokens) * 2 // 5)}`, or as few as {least}."
+    )
+
+
 @dataclass
 class Conversation:
     chat: Chat
@@ -66,8 +84,11 @@ class Conversation:
     generate_kwargs: dict[str, Any]  # Keywords of `Chat.stream`.
     attached: list[Part]  # The files that go with the next message.
     pages: str | None
+    on_cpu: bool = False
 
     def answer(self, text: str) -> None:
+        if self.on_cpu and (advice := advice_for_slow_images(self.attached, self.processor)):
+            print(advice, file=sys.stderr)
         content: list[Part] = [*self.attached, {"type": "text", "text": text}]
         with contextlib.closing(self.chat.stream(content, **self.generate_kwargs)) as pieces:
             for piece in pieces:

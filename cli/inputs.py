@@ -30,6 +30,7 @@ class Inputs:
     prompt: options.Prompt = None
     system: options.System = None
     processor_kwargs: options.ProcessorKwargs = "{}"
+    image_tokens: options.ImageTokens = None
     schema: options.Schema = None
     choices: options.Choices = None
     fields: options.Fields = None
@@ -49,6 +50,7 @@ class Inputs:
             self.choices,
             self.prompt,
             self.fields,
+            self.image_tokens,
         )
 
     def read_examples(self, processor: "MultimodalProcessor", purpose: "Purpose") -> "Examples":

@@ -49,6 +49,9 @@ Task = Annotated[
 Prompt = Annotated[str | None, option(TASK, "One question for all rows.")]
 System = Annotated[str | None, option(TASK, "The system prompt for conversations that have none.")]
 ProcessorKwargs = Annotated[str, option(TASK, 'Options of the processor, such as {"fps": 1}.', metavar="JSON")]
+ImageTokens = Annotated[
+    int | None, option(TASK, "The most tokens that one image or page may take. Fewer are faster.", metavar="N")
+]
 Thinking = Annotated[bool | None, option(TASK, "Reason before answering. Default: as the task or the checkpoint says.")]
 Schema = Annotated[Path | None, option(TASK, "A JSON schema that each reply must follow.", metavar="FILE")]
 Choices = Annotated[str | None, option(TASK, "The labels that a reply may be.", metavar="A,B,C")]
@@ -57,9 +60,9 @@ Fields = Annotated[str | None, option(TASK, "The columns whose cells are the rep
 MaxNewTokens = Annotated[int, option(REPLIES, "The largest number of tokens in a reply.", min=1)]
 
 
-def parse_processor_kwargs(text: str) -> dict[str, object]:
+def parse_processor_kwargs(text: str, image_tokens: int | None = None) -> dict[str, object]:
     try:
-        return dict(json.loads(text))
+        return dict(json.loads(text)) | ({} if image_tokens is None else {"image_tokens": image_tokens})
     except (ValueError, TypeError):
         raise InputError(f"""--processor-kwargs is {text!r}. Give a JSON object, such as '{{"fps": 1}}'.""") from None
 

@@ -19,9 +19,11 @@ def task_processor(
     choices: str | None,
     prompt: str | None = None,
     fields: str | None = None,
+    image_tokens: int | None = None,
 ) -> MultimodalProcessor:
     """The processor of `model`. The other arguments are the values of the flags with their names."""
-    kwargs = options.parse_processor_kwargs(processor_kwargs) | without_nones({"enable_thinking": thinking})
+    kwargs = options.parse_processor_kwargs(processor_kwargs, image_tokens)
+    kwargs |= without_nones({"enable_thinking": thinking})
     constraint = options.parse_constraint(schema, choices, fields)
     processor = load_processor(model, task)
     return override_task(processor, prompt=prompt, system=system, processor_kwargs=kwargs, **constraint)

@@ -143,3 +143,18 @@ def test_thinking_can_be_turned_off(checkpoints, capsys):
         answers.append(capsys.readouterr().out)
         assert answers[-1] == chat.send("What?", do_sample=False, max_new_tokens=int(SHORT[1])) + "\n"
     assert answers[0] != answers[1]
+
+
+def test_image_tokens_is_named_before_a_slow_image_and_then_limits_it(checkpoints, capsys):
+    intern = checkpoints("intern-s1-mini")
+    pil_image(400, 300).save("large.png")
+    command = ["chat", str(intern.folder), *["large.png"] * 12, "--prompt", "What?", *SHORT]
+    assert main(command) == 0
+    assert "These 12 images take 624 tokens, which is slow on a CPU" in (advice := capsys.readouterr().err)
+    assert "`--image-tokens 20`, or as few as 4." in advice
+    assert main([*command, "--image-tokens", "20"]) == 0
+    limited, parts = capsys.readouterr(), [{"type": "image", "path": "large.png", "image_tokens": 20}] * 12
+    assert limited.out == replies(intern.model, intern.processor, [*parts, "What?"])
+    assert "slow" not in limited.err
+    assert main([*command, "--image-tokens", "3"]) == 1
+    assert "needs at least 4" in capsys.readouterr().err
