@@ -49,7 +49,10 @@ def train(
     answer_format: options.AnswerFormat = None,
     pages: options.Pages = None,
     skip_bad_rows: Annotated[bool, option(DATA, "Skip bad examples instead of stopping.")] = False,
-    eval_split: Annotated[float, option(_SCORES, "The share of examples to hold out, such as 0.05.", min=0, max=1)] = 0,
+    eval_split: Annotated[
+        float | None,
+        option(_SCORES, "The share of examples to hold out. Default: 0.1, and at most 100 examples.", min=0, max=1),
+    ] = None,
     eval_data: Annotated[str | None, option(_SCORES, "Examples to evaluate on, in any format of DATA.")] = None,
     metric: Annotated[
         list[str] | None, option(_SCORES, f"Score replies and keep the best checkpoint: {', '.join(METRIC_NAMES)}.")
@@ -80,12 +83,17 @@ def train(
     dropout: Annotated[float | None, option(_WEIGHTS, "LoRA's dropout. Default: 0.", min=0, max=0.99)] = None,
     quantize: Annotated[Quantization | None, option(_WEIGHTS, "Quantize the frozen weights (QLoRA).")] = None,
     dtype: Annotated[
-        Precision, option(_WEIGHTS, "The precision. 'auto' is 16 bits on a GPU, else float32.")
+        Precision, option(_WEIGHTS, "The precision. 'auto' is 16 bits where the GPU or CPU has them, else float32.")
     ] = Precision.auto,
-    epochs: Annotated[float | None, option(_STEPS, "The number of epochs. Default: 3.", min=0.001)] = None,
+    epochs: Annotated[
+        float | None, option(_STEPS, "The number of epochs. Default: 3, and more for a small dataset.", min=0.001)
+    ] = None,
     max_steps: Annotated[int | None, option(_STEPS, "The number of steps. It overrides --epochs.", min=1)] = None,
     batch_size: Annotated[int, option(_STEPS, "Examples per batch, in each process.", min=1)] = TRAINING_BATCH_SIZE,
-    accumulate: Annotated[int, option(_STEPS, "Gradient accumulation: batches per step.", min=1)] = 4,
+    accumulate: Annotated[
+        int | None,
+        option(_STEPS, "Gradient accumulation: batches per step. Default: 4, or 2 for a small dataset.", min=1),
+    ] = None,
     learning_rate: Annotated[
         float | None,
         option(
@@ -116,10 +124,12 @@ def train(
     overwrite: Annotated[bool, option(_RUN, "Start again, replacing the run in DIR.", "--overwrite")] = False,
 ) -> None:
     """Fine-tune a model on replies, preferences or a reward. After an interruption, the same command resumes."""
+    from ..loading.run_record import RunRecord
     from ..training.plan import RunData
     from ..training.rewards import parse_rewards
     from ..training.run import Run
     from ..training.run_folder import PLOT
+    from ..training.scoring import describe_score
     from ..training.settings import Settings
 
     values: dict[str, Any] = locals() | overridden(context)
@@ -141,3 +151,5 @@ def train(
                 "That runs the adapter on the unquantized base, as `polyvlm eval` and `polyvlm export` do. Add "
                 f"`--quantize {quantize}` for the base on which it was trained and scored."
             )
+        if (record := RunRecord.read(out)) and (score := describe_score(record)):
+            print(score)

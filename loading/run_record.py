@@ -39,6 +39,8 @@ class RunRecord:
     largest_batch: dict[str, int] = field(default_factory=dict)
     media: list[str] | None = None  # The modality of each media part of the first training example.
     task: dict[str, Any] | None = None  # The fields of the `Task` that the run trains with.
+    defaults: list[str] | None = None  # The names of the `settings` that the dataset or the machine decided.
+    early_stopping_loss: float | None = None  # The run ends once its loss has stayed below this for an epoch.
 
     @classmethod
     def read(cls, run: str | os.PathLike[str]) -> Self | None:

@@ -13,6 +13,7 @@ from ..utils.defaults import METRIC_NAMES
 from ..utils.distributed import on_main, processes, say
 from ..utils.errors import InputError
 from .checkpoints import mark_complete
+from .defaults import has_learned
 from .plot import CURVES, save_plot
 from .run_folder import PLOT, RunFolder
 from .settings import Settings
@@ -48,6 +49,18 @@ class Checkpoints(TrainerCallback):
             save_plot(state.log_history, state.max_steps, self.settings.method, draft)
         mark_complete(self.folder.path / f"checkpoint-{state.global_step}")
         self.folder.prune(state.global_step, self.keep, self.settings.metrics)
+
+
+class EarlyStopping(TrainerCallback):
+    """Ends a run at the first checkpoint at which it has learned its examples."""
+
+    def __init__(self, loss: float | None) -> None:
+        self.loss = loss
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if state.global_step < state.max_steps and has_learned(state.log_history, self.loss):
+            say(f"The model has learned its examples, so the run stops at step {state.global_step}.")
+            control.should_training_stop = True
 
 
 class Display(TrainerCallback):

@@ -20,8 +20,8 @@ Datasets = dict[str, Examples]  # Under "data" and, if there is any, "eval_data"
 
 def check_data(
     datasets: Datasets, encode: Encode, settings: Settings, workers: int, skip_bad_rows: bool
-) -> tuple[CheckedData, BatchSize]:
-    """Try every example. Returns what that found, and the size of the largest batch that the good ones can form."""
+) -> tuple[CheckedData, BatchSize, list[int]]:
+    """Try every example. Returns what that found, the largest batch of good ones, and the length of their replies."""
     findings = {name: _check(examples, encode, settings, workers) for name, examples in datasets.items()}
     errors = {
         name: {bad.position: hide_credentials(bad.error) for bad in found if bad.error}
@@ -35,7 +35,8 @@ def check_data(
     require_gradient(settings.parts, {modality for finding in findings["data"] for modality in finding.modalities})
     largest = sorted(finding.size for finding in findings["data"])[-settings.batch_size :]
     checksums = {name: [finding.checksum for finding in found] for name, found in findings.items()}
-    return CheckedData(errors, checksums), BatchSize(*map(sum, zip(*largest, strict=True)))
+    labels = [finding.size[1] for finding in findings["data"] if not finding.error]
+    return CheckedData(errors, checksums), BatchSize(*map(sum, zip(*largest, strict=True))), labels
 
 
 def check_media(datasets: Datasets, checksums: Checksums) -> None:

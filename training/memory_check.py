@@ -69,9 +69,10 @@ class MemoryCheck:
         now, settings = self.workload, self.workload.settings
         lora = "LoRA and " if settings.full else ""
         single = BatchSize(*(math.ceil(size / settings.batch_size) for size in now.batch))
+        examples = settings.batch_size * (settings.accumulate or 1)
         half = Precision.bfloat16 if settings.dtype == Precision.float32 else settings.dtype
         yield "`--gradient-checkpointing`", replace(now, checkpointing=True)
-        yield f"`--batch-size 1 --accumulate {settings.batch_size * settings.accumulate}`", replace(now, batch=single)
+        yield f"`--batch-size 1 --accumulate {examples}`", replace(now, batch=single)
         yield f"`--dtype {half}`", now.changed(dtype=half)
         yield "LoRA, without `--full`", now.changed(full=False)
         for bits in Quantization:

@@ -1,12 +1,15 @@
 """What a run of `polyvlm train` will do, decided before any weight is loaded or any file is changed."""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
 from ..data.checks import Selection, media_paths
 from ..data.dataset import DataSource, Examples
+from ..data.layouts import references_of
+from ..evaluation.baseline import default_metric
 from ..inference.summary import describe_input
 from ..loading.load import absolute, base_of, load_processor
 from ..loading.run_record import RunRecord
@@ -17,12 +20,23 @@ from ..processors.core.task import Task
 from ..utils.distributed import on_main, say
 from ..utils.errors import InputError
 from .data_check import Datasets, check_data, check_media
+from .defaults import (
+    has_default_rate,
+    has_learned,
+    held_out_share,
+    is_small,
+    learned_loss,
+    left_open,
+    with_defaults_of,
+    with_length,
+)
 from .run_folder import CheckedData, RunFolder
 from .scoring import Scorer
-from .settings import CUSTOMARY_LEARNING_RATE, Settings
+from .settings import Settings
 from .splits import hold_out, random_split
 from .supervised import Supervised
 from .task import completed_task, requested_task, survey
+from .tiling import fitted_tiling
 
 
 @dataclass(frozen=True)
@@ -58,6 +72,15 @@ class RunPlan:
         if self.evaluation and settings.metrics:
             self.scorer = Scorer(self.evaluation, self.method.processor, settings.metrics, settings.max_new_tokens)
 
+    @property
+    def has_default_metric(self) -> bool:
+        return "metrics" in (self.record.defaults or ())
+
+    @property
+    def keeps_best(self) -> bool:
+        """Whether every checkpoint is scored. Otherwise only the last is, which is then the result."""
+        return not self.has_default_metric or self.record.early_stopping_loss is not None
+
 
 def plan_run(requested: Settings, data: RunData, folder: RunFolder, overwrite: bool, workers: int) -> RunPlan | None:
     """The plan for a new run or for the rest of the one in `folder`, or None if that is finished."""
@@ -65,33 +88,36 @@ def plan_run(requested: Settings, data: RunData, folder: RunFolder, overwrite: b
     settings = requested.completed()
     _check_arguments(settings, data, folder)
     earlier = None if overwrite else on_main(folder.earlier_run)
-    has_default_rate = requested.learning_rate is None and not (requested.full or requested.method)
     if earlier:
-        # The default was once this rate for every model, and such a run goes on with it.
-        if has_default_rate and earlier.default_rate and earlier.settings["learning_rate"] == CUSTOMARY_LEARNING_RATE:
-            settings = replace(settings, learning_rate=CUSTOMARY_LEARNING_RATE)
-        folder.require_same_settings(earlier, asdict(settings))
+        resumed = with_defaults_of(earlier, requested).completed()
+        folder.require_same_settings(earlier, asdict(resumed))
         task = task_of_record(earlier, processor) if earlier.task is None else Task(**earlier.task)
-        datasets = {name: _read(name, data, settings, task) for name in data.sources}
+        datasets = {name: _read(name, data, resumed, task) for name in data.sources}
         folder.require_same_data(earlier, *(examples.file for examples in datasets.values()))
         if earlier.results and on_main(folder.has_model):
             return None
         done, checkpoint = on_main(folder.last_complete_checkpoint)
         if checkpoint:
-            plan = _resumed_plan(settings, processor.with_task(task), datasets, folder, earlier)
+            plan = _resumed_plan(resumed, processor.with_task(task), datasets, folder, earlier)
             plan.checkpoint, plan.done = checkpoint, done
+            if has_learned(on_main(folder.history, done), earlier.early_stopping_loss):
+                plan.steps = done
             return plan
     plan = _new_plan(settings, processor, data, folder, workers)
-    plan.record = replace(plan.record, default_rate=has_default_rate)
+    plan.record = replace(plan.record, default_rate=has_default_rate(requested), defaults=left_open(requested))
     return plan
 
 
 def _new_plan(
     settings: Settings, processor: MultimodalProcessor, data: RunData, folder: RunFolder, workers: int
 ) -> RunPlan:
+    is_untuned = not (processor.task or base_of(settings.model) or RunRecord.of_model(settings.model))
     task = processor.with_task(requested_task(processor.task, settings)).task  # This checks the options.
     datasets = {"data": (examples := _read("data", data, settings, task))}
     task = replace(requested_task(processor.task, settings, examples.has_questions), columns=examples.column_arguments)
+    if is_untuned and not settings.method and (tiling := on_main(fitted_tiling, examples, processor.with_task(task))):
+        task = task.override(processor_kwargs={"images_kwargs": tiling[0]})
+        say(tiling[1])
     asked = survey(examples, task)
     processor = processor.with_task(completed_task(task, asked.values(), settings, processor))
     if data.eval_data:
@@ -102,14 +128,16 @@ def _new_plan(
     if data.eval_data:
         say(datasets["eval_data"].describe())
 
-    checked, batch = check_data(datasets, method.sequences, settings, workers, data.skip_bad_rows)
+    checked, batch, reply_tokens = check_data(datasets, method.sequences, settings, workers, data.skip_bad_rows)
     good = _good_indices(examples, checked.skipped["data"])
     if (final := completed_task(task, [asked[index] for index in good], settings, processor)) != processor.task:
         method.processor = processor = processor.with_task(final)  # The bad examples asked otherwise.
         say(processor.task.describe())
-    if settings.eval_split:
-        checked = replace(checked, held_out=on_main(hold_out, examples, good, settings.eval_split, settings.seed))
-    training, evaluation = _divide(datasets, checked)
+    share, held_out = (0, None) if data.eval_data else on_main(_held_out, examples, good, settings)
+    training, evaluation = _divide(datasets, checked := replace(checked, held_out=held_out))
+    stops_early = is_small(settings, len(training))
+    metrics = settings.metrics or _default_metrics(evaluation, settings, processor.task)
+    method.settings = settings = replace(with_length(settings, len(training)), eval_split=share, metrics=metrics)
     skipped = sum(map(len, checked.skipped.values()))
     record = RunRecord(
         base_model=_base_model(settings),
@@ -123,8 +151,32 @@ def _new_plan(
         largest_batch=batch._asdict(),
         media=[media.modality for media in media_of(parse_messages(training[0]["messages"]))],
         task=asdict(processor.task),
+        early_stopping_loss=learned_loss(reply_tokens) if stops_early else None,
     )
     return RunPlan(method, training, evaluation, checked, record)
+
+
+def _held_out(examples: Examples, good: list[int], settings: Settings) -> tuple[float, list[int] | None]:
+    """The share that is held out, and its indices. By default, that is none if the examples cannot be divided."""
+    if settings.eval_split:
+        return settings.eval_split, hold_out(examples, good, settings.eval_split, settings.seed)
+    if settings.eval_split is None and (share := held_out_share(settings, len(good))):
+        with suppress(InputError):
+            # With a few images for many questions, the smallest part that can be held out may be large.
+            if len(held_out := hold_out(examples, good, share, settings.seed)) <= 2 * share * len(good):
+                return share, held_out
+    if settings.metrics:
+        raise InputError("--metric scores held-out examples. Add `--eval-split 0.1`, or name them with --eval-data.")
+    if settings.eval_split is None and not settings.method:
+        say("No example is held out, since too few have media or text of their own. So the run ends without a score.")
+    return 0, None
+
+
+def _default_metrics(evaluation: Selection | None, settings: Settings, task: Task) -> list[str] | None:
+    with suppress(InputError):  # A reply that is a tool call, for example, has no text to score.
+        if evaluation and not settings.method:
+            return [default_metric(task, [references_of(evaluation.examples[index]) for index in evaluation.indices])]
+    return None
 
 
 def _resumed_plan(
@@ -183,8 +235,6 @@ def _inputs(settings: Settings, datasets: Datasets) -> Iterator[Path]:
 def _check_arguments(settings: Settings, data: RunData, folder: RunFolder) -> None:
     if data.eval_data and settings.eval_split:
         raise InputError("--eval-data does not go with --eval-split. Leave one of them out.")
-    if settings.metrics and not (data.eval_data or settings.eval_split):
-        raise InputError("--metric scores held-out examples. Add `--eval-split 0.1`, or name them with --eval-data.")
     if any(source.is_relative_to(folder.path.resolve()) for source in _model_folders(settings)):
         raise InputError(f"{folder.path} holds the model that this run starts from. Choose another `--out`.")
 

@@ -12,13 +12,14 @@ from safetensors.torch import load_file
 from transformers import PrinterCallback, set_seed
 from transformers.integrations import get_available_reporting_integrations
 
+from ..inference.feature_files import FeatureFiles
 from ..loading.load import DeviceMap, base_of, load_config, load_model
 from ..loading.run_record import RunRecord
 from ..modeling.backends.choice import backend_of
 from ..utils.defaults import Precision
 from ..utils.distributed import has_accelerator, joined_processes, on_main, processes, say
 from ..utils.errors import InputError
-from .callbacks import Checkpoints, Display
+from .callbacks import Checkpoints, Display, EarlyStopping
 from .memory import BatchSize, MemoryModel, Workload
 from .memory_check import MemoryCheck, available_memory, shards
 from .plan import RunData, RunPlan, plan_run
@@ -46,7 +47,7 @@ class Run:
     def __post_init__(self) -> None:
         self.checkpointing = has_accelerator() if self.gradient_checkpointing is None else self.gradient_checkpointing
         self.report_to = _parse_trackers(self.report_to)
-        self.folder = RunFolder(self.out)
+        self.folder, self.feature_files = RunFolder(self.out), FeatureFiles.default()
 
     def execute(self, data: RunData, overwrite: bool = False) -> bool:
         """Train to the end. Returns whether this process has finished the run, and so should report it."""
@@ -77,6 +78,10 @@ class Run:
                 on_main(self.folder.prune, plan.done, self.keep, plan.settings.metrics)
             if plan.done < plan.steps:
                 say(f"Training {count:,} parameters on {len(plan.training):,} examples for {plan.steps:,} steps.")
+                if record.early_stopping_loss:
+                    say("That is more epochs than a large dataset gets. The run stops early once it has learned.")
+                if plan.checked.held_out:
+                    say(f"Another {len(plan.checked.held_out):,} are held out. `--eval-split 0` trains on them too.")
                 say(f"If it is interrupted, the same command resumes{' without --overwrite' if overwrite else ''}.")
                 self._run_trainer(plan, model)
         return record
@@ -84,6 +89,7 @@ class Run:
     def _run_trainer(self, plan: RunPlan, model: TrainableModel) -> None:
         trainer = plan.method.trainer(model, self._arguments(plan, model), plan.training, plan.evaluation)
         trainer.feature_cache.budget = int(self.feature_cache * 2**30)
+        trainer.feature_cache.files = self.feature_files
         if plan.checkpoint and plan.settings.full:
             # The weights load only now, because the reference model must copy the first ones. The checkpoint's config
             # is not used: `Trainer` adds a pad token to it, whose embedding would then stop learning.
@@ -91,10 +97,12 @@ class Run:
             trainer.has_checkpoint_weights = True
         display = Display(plan.done, plan.steps, plan.settings.method)
         trainer.add_callback(Checkpoints(self.folder, self.keep, plan.settings))
+        trainer.add_callback(EarlyStopping(plan.record.early_stopping_loss))
         trainer.add_callback(display)
         trainer.remove_callback(PrinterCallback)
-        trainer.scorer = plan.scorer
-        if plan.scorer and (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
+        if not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
+            trainer.scorer, trainer.first_scored_step = plan.scorer, 0 if plan.keeps_best else plan.steps
+        elif plan.scorer and not plan.has_default_metric:
             raise InputError("--metric does not go with FSDP or DeepSpeed. Score the checkpoints with `polyvlm eval`.")
         if trainer.is_fsdp_enabled:  # With any other type, a checkpoint holds no model that loads.
             trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
@@ -142,19 +150,22 @@ class Run:
     def _finish(self, plan: RunPlan, record: RunRecord) -> None:
         """Copy out the last checkpoint, or with metrics the best one, and record its results."""
         metrics = plan.settings.metrics or []
-        best = self.folder.best_step(plan.steps, metrics)
-        last = self.folder.history(plan.steps)[-1]
+        steps, _ = self.folder.last_complete_checkpoint()
+        best = self.folder.best_step(steps, metrics) if plan.keeps_best else None
+        last = self.folder.history(steps)[-1]
         results: dict[str, float | None] = {"steps": last["step"], "epochs": last["epoch"]}
         results |= {"best_step": best} if best else {}
-        history = self.folder.history(best or plan.steps)
+        history = self.folder.history(best or steps)
         curves = [name for key in CURVES[plan.settings.method] for name in (key, f"eval_{key}")]
         for name in (*curves, *(f"eval_{metric}" for metric in metrics)):
             values = [entry[name] for entry in history if name in entry]
             results[f"first_{name}"], results[name] = (values[0], values[-1]) if values else (None, None)
-        self.folder.finish(best or plan.steps, replace(record, results=results))
+        if plan.scorer:
+            results |= plan.scorer.constant_score()
+            results |= {} if plan.keeps_best else {f"first_eval_{metrics[0]}": None}
+        self.folder.finish(best or steps, replace(record, results=results))
         if best:
-            first, score = results[f"first_eval_{metrics[0]}"], results[f"eval_{metrics[0]}"]
-            say(f"The result is step {best}, which has the best {metrics[0]}: {score:.4f}. It began at {first:.4f}.")
+            say(f"The result is step {best}, which has the best {metrics[0]}.")
 
 
 def _load(plan: RunPlan, memory: MemoryCheck) -> TrainableModel:

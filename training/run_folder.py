@@ -85,7 +85,7 @@ class RunFolder:
 
     def require_same_settings(self, earlier: RunRecord, settings: dict[str, Any]) -> None:
         changes = [
-            f"{name.replace('_', '-')} {json.dumps(earlier.settings.get(name))} (now {json.dumps(value)})"
+            f"{name.replace('_', '-')} {json.dumps(earlier.settings.get(name))} (now {'the default' if value is None else json.dumps(value)})"
             for name, value in settings.items()
             if earlier.settings.get(name) != value  # A setting that an earlier release lacks is None by default.
         ]

@@ -16,7 +16,7 @@ from ..utils.errors import InputError
 from .lora import RANK
 
 # These were chosen on SmolVLM with `benchmarks/training_defaults.py`.
-LEARNING_RATE, EPOCHS, DEFAULT_PARTS = 1e-3, 3, ("language",)
+LEARNING_RATE, DEFAULT_PARTS = 1e-3, ("language",)
 # That learning rate is too high for a tower, and it was not measured on a decoder wider than this.
 NARROW_DECODER = 1024
 CUSTOMARY_LEARNING_RATE, FULL_LEARNING_RATE = 2e-4, 1e-5
@@ -29,7 +29,8 @@ SAMPLED_TOKENS = 256
 class Settings:
     """Everything besides the data that decides the weights. A run resumes only with the same settings.
 
-    `training.json` stores these fields. None stands for a default, which `completed` fills in.
+    `training.json` stores these fields. None stands for a default, which `completed` fills in. Those that depend
+    on the dataset come later, from `defaults.py`.
     """
 
     model: str  # A hub id or an absolute path.
@@ -43,7 +44,7 @@ class Settings:
     epochs: float | None = None
     max_steps: int | None = None
     batch_size: int = TRAINING_BATCH_SIZE
-    accumulate: int = 4
+    accumulate: int | None = None
     processes: int = 1
     learning_rate: float | None = None
     schedule: str = "cosine"
@@ -65,7 +66,7 @@ class Settings:
     choices: list[str] | None = None
     fields: list[str] | None = None
     thinking: bool | None = None
-    eval_split: float = 0
+    eval_split: float | None = None
     metrics: list[str] | None = None
     max_new_tokens: int | None = None
     save_steps: int | None = None
@@ -82,7 +83,7 @@ class Settings:
                 raise InputError(f"--{name.replace('_', '-')} is {value}. Give a finite number.")
 
     def completed(self) -> Self:
-        """These settings with every default filled in. Settings that contradict each other are refused."""
+        """These settings with their defaults filled in. Settings that contradict each other are refused."""
         settings = replace(self, parts=self.parts and _parse_parts(self.parts))
         if self.full:
             self._refuse(("rank", "alpha", "dropout", "quantize"), "--full, which trains no adapter")
@@ -105,8 +106,8 @@ class Settings:
             model=absolute(self.model),
             task=absolute_task(self.task),
             metrics=self.metrics and parse_metrics(self.metrics),
-            dtype=_training_dtype(self.dtype),
-            epochs=None if self.max_steps else self.epochs or EPOCHS,
+            dtype=self._training_dtype(),
+            epochs=None if self.max_steps else self.epochs,
             processes=int(os.environ.get("WORLD_SIZE", 1)),
         )
 
@@ -118,7 +119,7 @@ class Settings:
         return "dpo" if self.method == "dpo" else "train"
 
     def total_steps(self, examples: int) -> int:
-        steps_per_epoch = math.ceil(examples / (self.batch_size * self.accumulate * self.processes))
+        steps_per_epoch = math.ceil(examples / (self.batch_size * (self.accumulate or 1) * self.processes))
         return self.max_steps or math.ceil((self.epochs or 1) * steps_per_epoch)
 
     def _with_method_defaults(self) -> Self:
@@ -152,6 +153,13 @@ class Settings:
         has_frozen_towers = self.parts and {"vision", "audio"}.isdisjoint(self.parts)
         return LEARNING_RATE if is_narrow and has_frozen_towers else CUSTOMARY_LEARNING_RATE
 
+    def _training_dtype(self) -> str:
+        if self.dtype == Precision.float16 and not torch.cuda.is_available():
+            raise InputError("training in float16 needs a CUDA GPU. Use `--dtype bfloat16` or `float32`.")
+        if self.dtype != Precision.auto:
+            return self.dtype
+        return str(default_dtype(load_config(self.model).dtype, training=True)).removeprefix("torch.")
+
     def _refuse(self, names: tuple[str, ...], conflict: str) -> None:
         for name in names:
             if getattr(self, name) is not None:
@@ -168,9 +176,3 @@ def _parse_parts(texts: list[str]) -> list[str]:
     if not names or not names <= set(PARTS):
         raise InputError(f"--parts is {','.join(texts)!r}. Choose among {', '.join(PARTS)}, with commas between.")
     return [part for part in PARTS if part in names]
-
-
-def _training_dtype(dtype: str) -> str:
-    if dtype == Precision.float16 and not torch.cuda.is_available():
-        raise InputError("training in float16 needs a CUDA GPU. Use `--dtype bfloat16` or `float32`.")
-    return str(default_dtype(None, training=True)).removeprefix("torch.") if dtype == Precision.auto else dtype

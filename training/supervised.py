@@ -29,11 +29,12 @@ Config = TypeVar("Config", bound=TrainingArguments)
 
 class RunTrainer(CachedTrainer):
     scorer: Scorer | None = None
+    first_scored_step = 0
     has_checkpoint_weights = False
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         output = super().evaluation_loop(*args, **kwargs)
-        if self.scorer and output.metrics is not None:
+        if self.scorer and output.metrics is not None and self.state.global_step >= self.first_scored_step:
             with self.accelerator.autocast():
                 output.metrics.update(self.scorer(self.accelerator.unwrap_model(self.model)))
         return output

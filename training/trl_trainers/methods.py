@@ -95,7 +95,7 @@ class Rewards(Supervised):
         """TRL counts replies where the command counts examples. A batch's groups are sampled together."""
         settings, group = self.settings, self.settings.num_generations or 1
         arguments = arguments | {
-            "gradient_accumulation_steps": settings.accumulate * group,
+            "gradient_accumulation_steps": arguments["gradient_accumulation_steps"] * group,
             "per_device_eval_batch_size": settings.batch_size * group,
             "steps_per_generation": group,
             "num_generations": group,
