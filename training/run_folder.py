@@ -85,7 +85,7 @@ class RunFolder:
 
     def require_same_settings(self, earlier: RunRecord, settings: dict[str, Any]) -> None:
         changes = [
-            f"{name.replace('_', '-')} {json.dumps(earlier.settings.get(name))} (now {'the default' if value is None else json.dumps(value)})"
+            f"{name.replace('_', '-')} {json.dumps(earlier.settings.get(name))} (now {_shown(value)})"
             for name, value in settings.items()
             if earlier.settings.get(name) != value  # A setting that an earlier release lacks is None by default.
         ]
@@ -192,3 +192,7 @@ class RunFolder:
         """Make the checkpoint of `step` the run's result."""
         copy_model(self.path / f"checkpoint-{step}", self.path)
         record.write(self.path)
+
+
+def _shown(setting: object) -> str:
+    return "the default" if setting is None else json.dumps(setting)
