@@ -72,6 +72,7 @@ def train(
     thinking: Annotated[
         bool | None, option(TASK, "Train the model to reason before it answers. Default: on if replies have reasoning.")
     ] = None,
+    image_tokens: options.ImageTokens = None,
     processor_kwargs: options.ProcessorKwargs = "{}",
     parts: Annotated[
         list[str] | None,
@@ -133,8 +134,8 @@ def train(
     from ..training.settings import Settings
 
     values: dict[str, Any] = locals() | overridden(context)
-    values |= {"processor_kwargs": options.parse_processor_kwargs(processor_kwargs), "parts": parts or None}
-    values |= {"columns": columns or None, "metrics": metric or None}
+    values["processor_kwargs"] = options.parse_processor_kwargs(processor_kwargs, image_tokens)
+    values |= {"parts": parts or None, "columns": columns or None, "metrics": metric or None}
     values["rewards"] = values["reward"] = parse_rewards(reward or ()) or None
     chosen = {field.name: values[field.name] for field in dataclasses.fields(Settings) if field.name in values}
     chosen["method"] = None if method == "sft" else method
