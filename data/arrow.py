@@ -51,7 +51,9 @@ def with_class_names(value: Any, feature: Any) -> Any:
     number = str(value).removesuffix(".0")
     if number.isdecimal() and int(number) < len(feature.names):
         return feature.names[int(number)]
-    return None if number == "-1" else value if value in feature.names else BadCell(f"{value}, which is not a class")
+    if number == "-1":
+        return None
+    return value if value in feature.names else BadCell(f"{value}, which is not a class", value)
 
 
 def open_parquet(path: Path) -> "Dataset | list[object]":

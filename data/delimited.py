@@ -11,6 +11,9 @@ from .records import open_text, reading
 
 # What no program that quotes cells writes: a quote in a cell without quotes, or quotes that the cell does not need.
 _PLAIN_QUOTE = re.compile(r'[^"].*".*|"[^",]+"')
+# What a spreadsheet would compute, which a negative number and a dash by itself are not.
+_FORMULA = re.compile(r"(?!-([$€£¥]?[0-9.,]+([eE][+-]?[0-9]+)? ?[%$€£¥]?)?\Z)(\s*[=+@-]|[\t\r])")
+_PREDICTION_COLUMNS = {"confidence", "error"}  # Every table that `polyvlm predict` writes has these.
 
 
 def read_delimited(path: Path, is_known: IsKnown, encoding: str | None) -> Grid:
@@ -34,7 +37,14 @@ def read_delimited(path: Path, is_known: IsKnown, encoding: str | None) -> Grid:
             ) from error
     if may_be_plain and (len(rows) < len(plain) or any(_PLAIN_QUOTE.fullmatch(cell) for row in plain for cell in row)):
         rows = plain
+    if _PREDICTION_COLUMNS.issubset(header):
+        rows = [[cell[1:] if cell[:1] == "'" and _FORMULA.match(cell, 1) else cell for cell in row] for row in rows]
     return Grid(str(path), rows, is_known)
+
+
+def quote_formula(text: str) -> str:
+    """`text` with an apostrophe before it, if a spreadsheet would take it for a formula."""
+    return f"'{text}" if _FORMULA.match(text) else text
 
 
 def _find_separator(lines: list[str], separators: str, is_known: IsKnown) -> tuple[str, int, Row]:

@@ -1,6 +1,7 @@
 """Between the cells of a row and a reply that has them as its fields."""
 
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time
@@ -8,7 +9,8 @@ from decimal import Decimal
 
 from ..processors.core.fields import field_keys
 from ..utils.errors import InputError
-from .values import as_text, leaves
+from .number_formats import format_date
+from .values import SheetCell, WrittenNumber, as_text, leaves
 
 
 def field_columns(fields: Sequence[str], columns: Collection[str]) -> dict[str, str]:
@@ -31,12 +33,24 @@ def fields_reply(cells: Mapping[str, object]) -> str:
 def field_values(reply: str | None, fields: Sequence[str]) -> dict[str, str | None] | None:
     """The value of each field in `reply`, or None if that is not a JSON object, as when it was cut off."""
     with suppress(ValueError, RecursionError):
-        if isinstance(values := json.loads(reply or "", parse_int=str, parse_float=str), dict):
+        if isinstance(values := json.loads(reply or "", parse_float=WrittenNumber), dict):
             return {field: _text(field, values.get(field)) for field in fields}
     return None
 
 
+def completed_values(reply: str, fields: Sequence[str]) -> dict[str, str | None]:
+    """`field_values`, or of a reply that was cut off, those of the fields that were complete by then."""
+    if (values := field_values(reply, fields)) is not None:
+        return values
+    for match in reversed(list(re.finditer(r',\s*(?:"|$)', reply))):
+        if values := field_values(closed := reply[: match.start()] + "}", fields):
+            return {field: values[field] for field in json.loads(closed) if field in values}
+    return {}
+
+
 def _text(field: str, cell: object) -> str | None:
+    if isinstance(cell, SheetCell) and isinstance(cell.value, date):
+        return format_date(cell.value, cell.number_format) or str(cell)
     if isinstance(cell, datetime) and cell.time() == time():  # pandas has no other type for a day.
         cell = cell.date()
     text = str(cell) if isinstance(cell, date | time | Decimal) else as_text(cell)

@@ -1,12 +1,17 @@
-"""Showing a number as Excel does under a number format, with a decimal point and commas between thousands."""
+"""Showing a number or a date as Excel does under its format, in English: 1,234.50 or 05 Mar 2018."""
 
 import re
+from datetime import date
 from decimal import ROUND_HALF_UP, Decimal, localcontext
 
 from .values import BadCell
 
 _TOKEN = re.compile(r'"[^"]*"|\[[^\]]*\]|[\\_*].|general|e[+-]|.', re.IGNORECASE | re.DOTALL)
 _PLACEHOLDERS = ("0", "#", "?", ".", ",", "e+", "e-", "general", "@")
+_DATE_TOKEN = re.compile(r'"[^"]*"|\[[^\]]*\]|[\\_*].|d+|m+|y+|.', re.IGNORECASE | re.DOTALL)
+_DATE_CODES = {"dd": "%d", "ddd": "%a", "dddd": "%A", "mm": "%m", "mmm": "%b", "mmmm": "%B", "yy": "%y", "yyyy": "%Y"}
+_SYSTEM_DATE = "mm-dd-yy"  # openpyxl's name for the format that shows a date as the reader's computer is set to.
+_ENGLISH = re.compile(r"\[\$-(en-\w+|[0-9a-f]{1,2}09)\]", re.IGNORECASE)
 
 
 def format_number(value: float, code: str) -> str:
@@ -31,6 +36,18 @@ def format_number(value: float, code: str) -> str:
     for place in reversed(places):  # From the right, since text may stand between the digits, as in 000-0000.
         texts[place], digits = (digits, "") if place == places[0] else (digits[-1:], digits[:-1])
     return sign + "".join(texts).strip()
+
+
+def format_date(day: date, code: str) -> str | None:
+    """None if the format has a time, or if what it shows depends on the computer or on another language."""
+    if code == _SYSTEM_DATE:
+        return None
+    parts = {name: day.strftime(directive) for name, directive in _DATE_CODES.items()}
+    parts |= {"d": str(day.day), "m": str(day.month)}
+    tokens = _DATE_TOKEN.findall(_ENGLISH.sub("", code).partition(";")[0])
+    if any(re.match(r"[a-z\[]", token.lower()) and token.lower() not in parts for token in tokens):
+        return None
+    return "".join(parts.get(token.lower()) or _literal(token) for token in tokens).strip()
 
 
 def _digits(number: Decimal, pattern: str) -> str:

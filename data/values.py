@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -27,7 +27,19 @@ class WrittenNumber(float):
         self.written = written
 
 
-class BadCell(str):
+class SheetCell(str):
+    """The text for a cell that holds something else, such as a date. The cell itself is kept, to be written again."""
+
+    value: object
+    number_format: str
+
+    def __new__(cls, text: str, value: object = None, number_format: str = "General") -> Self:
+        cell = super().__new__(cls, text)
+        cell.value, cell.number_format = value, number_format
+        return cell
+
+
+class BadCell(SheetCell):
     """Describes a cell that cannot be read. It makes its row a bad example only if its column is used."""
 
 
@@ -39,7 +51,7 @@ def fields_of(entry: object, what: str, wanted: Container[str] | None = None) ->
     """The `wanted` fields of an object, or all of them, without those that are None or NaN."""
     if not isinstance(entry, Mapping):
         raise InputError(f"{what} must be an object with keys, not a {type(entry).__name__}. Write it in braces.")
-    keys = [key for key in entry if (wanted is None or keyword(key) in wanted) and not _is_absent(entry[key])]
+    keys = [key for key in entry if (wanted is None or keyword(key) in wanted) and not is_absent(entry[key])]
     fields = {keyword(key): _from_pandas(entry[key]) for key in keys}
     if len(fields) < len(keys):
         raise InputError(f"{what} has keys that differ only in case or spaces: {keys}. Keep one.")
@@ -48,7 +60,7 @@ def fields_of(entry: object, what: str, wanted: Container[str] | None = None) ->
 
 def is_filled(value: object) -> bool:
     value = _from_pandas(value)
-    return bool(value) if isinstance(value, str | list | tuple | dict) else not _is_absent(value)
+    return bool(value) if isinstance(value, str | list | tuple | dict) else not is_absent(value)
 
 
 def as_text(value: object) -> Any:
@@ -88,7 +100,7 @@ def is_within(part: object, whole: object) -> bool:
     return all(text in "".join(wholes) for text in parts)
 
 
-def _is_absent(value: object) -> bool:
+def is_absent(value: object) -> bool:
     return value is None or (isinstance(value, Real) and value != value) or type(value).__name__ in _PANDAS_NULLS
 
 

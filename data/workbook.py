@@ -13,7 +13,7 @@ from ..processors.core.limits import enforce
 from ..utils.errors import InputError
 from .grid import HEADER_ROWS, Grid, IsKnown, Row, filled, find_header
 from .number_formats import format_number
-from .values import BadCell, keyword
+from .values import BadCell, SheetCell, keyword
 
 if TYPE_CHECKING:
     from openpyxl import Workbook
@@ -77,7 +77,7 @@ def _rows(sheet: Any, last: int | None = None) -> list[Row]:
     rows = []
     for cells in sheet.iter_rows(max_row=last):
         width = max((cell.column for cell in cells if cell.value is not None), default=0)
-        rows.append([_shown(cell.value, cell.number_format, cell.data_type) for cell in cells[:width]])
+        rows.append([_cell(cell.value, cell.number_format, cell.data_type) for cell in cells[:width]])
     return rows
 
 
@@ -108,10 +108,15 @@ def _unreported_cells(rows: list[Row], sheet: Any, start: int) -> Iterator[tuple
                 yield number, column, BadCell("a picture inside the workbook, and not the path of a file")
 
 
-def _shown(value: object, number_format: str, data_type: str) -> str:
+def _cell(value: object, number_format: str, data_type: str) -> str:
     if value is None or isinstance(value, str):
-        text = (value or "").replace("_x000D_", "").replace("\r\n", "\n")
-        return BadCell(f"the error {text}") if data_type == "e" and text else text
+        text = (value or "").replace("_x000D_", "").replace("_x005F_", "_").replace("\r\n", "\n")
+        return BadCell(f"the error {text}", text) if data_type == "e" and text else text
+    text = _shown(value, number_format)
+    return (BadCell if isinstance(text, BadCell) else SheetCell)(text, value, number_format)
+
+
+def _shown(value: object, number_format: str) -> str:
     if isinstance(value, int | float):
         return str(value).upper() if isinstance(value, bool) else format_number(value, number_format)
     shows_seconds = "s" in number_format.lower()

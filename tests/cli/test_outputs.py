@@ -53,8 +53,10 @@ def test_predict_replaces_no_results_of_eval(minicpm):
     assert "scores" in read_lines("out/predictions.jsonl")[0]
 
 
-def test_json_lines_are_not_written_under_the_name_of_a_table(minicpm):
-    assert (predict(minicpm.folder, out="p.XLSX"), Path("p.XLSX").exists()) == (1, False)
+@pytest.mark.parametrize("out", ["p.XLS", "p.tsv", "p.json", "p"])
+def test_an_unknown_extension_is_refused(minicpm, out, capsys):
+    assert (predict(minicpm.folder, out=out), Path(out).exists()) == (1, False)
+    assert ".csv, .xlsx, .parquet or .jsonl" in capsys.readouterr().err
 
 
 def test_one_lock_holds_from_the_first_prediction_to_the_scores(minicpm, monkeypatch, capsys):
