@@ -14,7 +14,7 @@ from . import options
 from .options import option
 
 _ACCESS, _LIMITS = "Access", "Limits"
-_EXTRA = ("fastapi", "gradio", "uvicorn")
+_EXTRA = ("fastapi", "uvicorn")
 
 
 def serve(

@@ -14,12 +14,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .settings import Refusal, ServerSettings
 
-# Gradio has further routes, of which some fetch addresses or run programs.
-_ROUTES = re.compile(
-    r"/(|health|v1/.*|config/?|theme\.css|favicon\.ico|manifest\.json|(assets|static|svelte)/.*|gradio_api/"
-    r"(info|app_id|upload|upload_progress|queue/(join|data)|run/predict|cancel|reset|heartbeat/[\w-]+|file=(/|\w:\\).*))"
+_ROUTES = re.compile(r"/(|health|v1/.*|page/.*)")
+# The page runs only its own scripts, and loads nothing from elsewhere, whatever a reply says.
+_POLICY = (
+    "default-src 'self'; img-src 'self' data:; media-src blob:; base-uri 'none'; form-action 'self'; "
+    "frame-ancestors 'self'"
 )
-_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'self'"
 
 
 def error_response(refusal: Refusal, is_page: bool = False) -> JSONResponse:
@@ -49,7 +49,7 @@ class Guard:
             try:
                 self.settings.check_size(size := size + len(message.get("body", b"")))
             except Refusal as refusal:
-                raise HTTPException(refusal.status, str(refusal)) from None  # Gradio's routes know no other.
+                raise HTTPException(refusal.status, str(refusal)) from None
             return message
 
         async def send_with_policy(message: Message) -> None:

@@ -5,9 +5,6 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
 
 import uvicorn
 
@@ -18,7 +15,7 @@ from ..utils.errors import InputError, printable
 from .api import create_api
 from .engine import Engine
 from .guard import Guard, is_loopback
-from .page import mount_page
+from .page import add_page
 from .settings import BASE, ServerSettings
 
 # A small request can unpack to a lot, so a server's limits are lower than the library's.
@@ -39,12 +36,11 @@ def serve(
     for name, value in (LIMITS | {"prompt_tokens": context}).items():
         if not is_set(name):
             setattr(limits, name, value)
-    with _bind(settings) as listener, TemporaryDirectory(prefix="polyvlm-") as folder:
-        os.environ["GRADIO_TEMP_DIR"] = folder
+    with _bind(settings) as listener:
         engine = load_engine(model, processor, dtype, quantize, compile, settings)
         try:
             with suppress(KeyboardInterrupt):
-                create_server(engine, Path(folder), lambda: _announce(listener, settings)).run([listener])
+                create_server(engine, lambda: _announce(listener, settings)).run([listener])
         finally:
             engine.close()
             engine.join()
@@ -65,10 +61,9 @@ def load_engine(
     return Engine(load_model(model, dtype, quantize, compile=compile), processors, settings)
 
 
-def create_server(engine: Engine, folder: Path, on_start: Callable[[], None]) -> uvicorn.Server:
+def create_server(engine: Engine, on_start: Callable[[], None]) -> uvicorn.Server:
     app = create_api(engine)
-    mount_page(app, engine, folder)
-    pages: Any = app.routes[-1]
+    add_page(app, engine)
 
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -76,9 +71,8 @@ def create_server(engine: Engine, folder: Path, on_start: Callable[[], None]) ->
             on_start()
 
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            """uvicorn waits for open connections, so the replies and the page's heartbeats end first."""
+            """uvicorn waits for open connections, so the replies end first."""
             engine.close()
-            pages.app.stop_event.set()
             await super().shutdown(sockets)
 
     guarded = Guard(app, engine.settings)

@@ -54,6 +54,7 @@ def test_the_wheel_holds_every_source_file(wheel):
         for path in (ROOT / name).rglob("*.py")
     }
     others = ("evaluation/report.html.jinja", "modeling/compiled/step.cpp", "modeling/compiled/matmul.h")
+    expected |= {f"polyvlm/serving/static/{path.name}" for path in (ROOT / "serving/static").iterdir()}
     expected |= {"polyvlm_command.py", *(f"polyvlm/{name}" for name in others)}
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
 

@@ -12,12 +12,12 @@ import time
 from contextlib import contextmanager
 
 import openai
-import uvicorn
+import torch
+from peft import get_peft_model
 
+import polyvlm
 from polyvlm.loading.load import load_processor
-from polyvlm.serving.api import create_api
-from polyvlm.serving.guard import Guard
-from polyvlm.serving.run import load_engine
+from polyvlm.serving.run import create_server, load_engine
 from polyvlm.serving.settings import ServerSettings
 
 from ..helpers import pil_image
@@ -29,7 +29,7 @@ def serving(folder, compile=False, **settings):
     engine = load_engine(
         str(folder), load_processor(str(folder)), "float32", None, compile, ServerSettings("tiny", **settings)
     )
-    server = uvicorn.Server(uvicorn.Config(Guard(create_api(engine), engine.settings), log_level="warning", ws="none"))
+    server = create_server(engine, lambda: None)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         client = client_of(f"http://127.0.0.1:{listener.getsockname()[1]}", settings.get("api_key"))
         client.engine = engine
@@ -55,6 +55,15 @@ def command(model, *options):
             yield re.search(r"http://\S+", line)[0], process
         finally:
             process.send_signal(signal.SIGINT)
+
+
+def save_adapter(checkpoint, folder):
+    """A random adapter that changes the replies of `checkpoint`."""
+    torch.manual_seed(0)
+    model = checkpoint.load()
+    config = polyvlm.lora_config(model, ("language", "vision"), init_lora_weights=False, lora_alpha=99)
+    get_peft_model(model, config).save_pretrained(folder)
+    return folder
 
 
 def client_of(url, key=None):

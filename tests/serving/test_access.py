@@ -65,7 +65,9 @@ def test_the_key(minicpm):
         assert text(client, "So?")
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="s3cre").models.list()
-        statuses = [httpx.get(client.url + path).status_code for path in ("/health", "/", "/config", "/v1/models")]
+        statuses = [
+            httpx.get(client.url + path).status_code for path in ("/health", "/", "/page/settings", "/v1/models")
+        ]
         assert statuses == [200, 401, 401, 401]
         assert httpx.get(f"{client.url}/v1/models", auth=("anyone", "s3cret")).status_code == 200
 
@@ -81,5 +83,5 @@ def test_other_sites_sizes_and_paths(minicpm):
         assert refusal(headers={"Origin": "http://site.test"}) == refusal(headers={"Host": "site.test"}) == 403
         assert refusal(content=b" " * 20_000) == refusal(content=iter([b" " * 5_000] * 4)) == 413
         assert refusal(content=b"{") == refusal(content=b"[" * 5_000) == 400
-        assert refusal("/v1/embeddings") == refusal("/gradio_api/file=http://site.test/a") == 404
+        assert refusal("/v1/embeddings") == refusal("/docs") == 404
         assert client.engine.counts()["waiting"] == 0

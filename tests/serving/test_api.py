@@ -249,7 +249,7 @@ def test_what_the_command_refuses(client, minicpm, monkeypatch, capsys):
     for options, cause in ((["--port", client.url.split(":")[-1]], "cannot be used"), (["--api-key", ""], "empty")):
         assert main(["serve", str(minicpm.folder), *options]) == 1
         assert cause in capsys.readouterr().err
-    monkeypatch.setitem(sys.modules, "gradio", None)
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert main(["serve", str(minicpm.folder)]) == 1
     assert "[serve]" in capsys.readouterr().err
 

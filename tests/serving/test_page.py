@@ -1,27 +1,34 @@
 """The page in a real browser: Chromium or Chrome on the PATH."""
 
 import io
-import itertools
 import json
+import math
 import os
 import re
 import shutil
-import signal
+import wave
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
-import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from ..helpers import pil_image, read_json
-from .common import about, client_of, command, png, text, wait_until
-from .test_access import pictures
+import polyvlm
+from polyvlm.processors.core.task import Task
 
-KEY = "s3cret"
+from ..helpers import pil_image, read_json, write_video
+from .browser import DESKTOP, KEY, PHONE, Visitor, network, transfer
+from .common import about, png, save_adapter, serving, text, wait_until
+
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=30_000)
 
+ENDLESS = 4096  # Tokens. A test acts long before such a reply ends.
+BEGUN = re.compile("[a-z]{9}")
+PANES = {"Tuned": "tiny", "Base": "base"}
 
-@pytest.fixture
+
+@pytest.fixture(scope="module")
 def browser():
     path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if path is None:
@@ -30,116 +37,344 @@ def browser():
         yield playwright.chromium.launch(executable_path=path)
 
 
-@pytest.fixture
-def readable_adapter(adapter, minicpm, tmp_path):
-    """`adapter` on a base that writes letters only, and never ends a reply."""
-    base = shutil.copytree(minicpm.folder, tmp_path / "base")
+@pytest.fixture(scope="module")
+def client(checkpoints, tmp_path_factory):
+    """It serves an adapter whose base writes only letters, and never ends a reply."""
+    minicpm, folder = checkpoints("minicpm-v-4.5"), tmp_path_factory.mktemp("page")
+    base, adapter = shutil.copytree(minicpm.folder, folder / "base"), save_adapter(minicpm, folder / "adapter")
     letters = minicpm.processor.tokenizer.convert_tokens_to_ids(list("abcdefghijklmnopqrstuvwxyz"))
     others = sorted(set(range(minicpm.model.config.get_text_config().vocab_size)) - set(letters))
-    (base / "generation_config.json").write_text(json.dumps({"suppress_tokens": others}))
+    (base / "generation_config.json").write_text(json.dumps({"suppress_tokens": others, "max_new_tokens": 6}))
     config = read_json(adapter / "adapter_config.json") | {"base_model_name_or_path": str(base)}
     (adapter / "adapter_config.json").write_text(json.dumps(config))
-    return adapter
+    with serving(adapter, api_key=KEY, max_request_mb=0.5, max_queue=2) as client:
+        yield client
 
 
-def visit(browser, url, requested, width=1200):
-    context = browser.new_context(
-        http_credentials={"username": "", "password": KEY}, viewport={"width": width, "height": 900}
+@pytest.fixture
+def visit(browser):
+    """Opens a URL as a new visitor. No visit may load from elsewhere, load the page twice or raise an error."""
+    faults = []
+
+    def visit(url, viewport=DESKTOP, **options):
+        context = browser.new_context(http_credentials={"username": "", "password": KEY}, viewport=viewport, **options)
+        page = contexts.enter_context(context).new_page()
+        page.on("request", lambda sent: sent.url.startswith((url, "data:", "blob:")) or faults.append(sent.url))
+        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+        page.on("pageerror", lambda error: faults.append(error))
+        page.goto(url)
+        expect(page.get_by_role("heading", name="tiny")).to_be_visible()
+        page.on("framenavigated", lambda frame: faults.append(frame.url))
+        return Visitor(page)
+
+    with ExitStack() as contexts:
+        yield visit
+    assert faults == []
+
+
+@pytest.fixture
+def visitor(visit, client):
+    return visit(client.url)
+
+
+def pdf(pages):
+    first, *others = (pil_image(40, 30, seed) for seed in range(pages))
+    first.save(file := io.BytesIO(), "PDF", save_all=True, append_images=others)
+    return file.getvalue()
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def expect_replies(visitor, client, *contents, before=(), panes=PANES):
+    """Each pane has the replies that the API gives its model for these questions, one after the other."""
+    for pane in panes:
+        messages, replies = list(before), []
+        for content in contents:
+            messages.append(user(content))
+            replies.append(text(client, None, model=PANES[pane], messages=messages))
+            messages.append({"role": "assistant", "content": replies[-1]})
+        expect(visitor.texts(pane)).to_have_text(replies)
+    expect(visitor.button("Send")).to_be_enabled()
+
+
+def begin_endless_reply(visitor, question="Go on"):
+    visitor.set_longest(ENDLESS)
+    visitor.send(question)
+    expect(visitor.texts().last).to_have_text(BEGUN)
+
+
+def wait_until_idle(client):
+    wait_until(lambda: not any(client.engine.counts().values()))
+
+
+def test_base_and_tuned_each_have_a_conversation_in_which_text_stays_text(visitor, visit, client):
+    other = visit(client.url)
+    visitor.set_option("System prompt", "Be brief.")
+    visitor.send("What is this?", {(name := "<img src=x>.png"): png()})
+    visitor.send(markup := "<b>So</b>   ![](http://site.test/a.png) <script>alert(1)</script> **why**?")
+    expect_replies(visitor, client, about(png()), markup, before=[{"role": "system", "content": "Be brief."}])
+    assert visitor.texts("Tuned").first.inner_text() != visitor.texts("Base").first.inner_text()
+    assert visitor.questions().last.inner_text().strip() == markup
+    expect(visitor.questions().get_by_role("img", name=name)).to_have_js_property("naturalWidth", 40)
+    expect(visitor.replies().last).to_contain_text("Cut off at the length limit. Set a longer reply under Options.")
+
+    other.page.get_by_role("button", name="What shapes are there?").click()
+    expect(other.attachments).to_have_text(["shapes.png"])
+    other.box.press("Enter")
+    expect(other.questions()).to_have_text(["What shapes are there?"])
+
+
+def test_markup_in_a_reply_stays_text(visitor):
+    reply = '<img src="http://site.test/a.png" onerror="alert(1)"> ![](http://site.test/b.png)'
+    chunk = {"choices": [{"delta": {"content": reply}, "finish_reason": "stop"}]}
+    visitor.page.route("**/completions", lambda route: route.fulfill(body=f"data: {json.dumps(chunk)}\n\n"))
+    visitor.send("So?")
+    expect(visitor.replies()).to_have_text([reply])
+
+
+def test_a_long_paste_is_sent(visit, client):
+    visitor = visit(client.url, permissions=["clipboard-read", "clipboard-write"])
+    visitor.page.evaluate("(text) => navigator.clipboard.writeText(text)", pasted := "A sentence." * 100)
+    visitor.box.press("ControlOrMeta+V")
+    expect(visitor.box).to_have_value(pasted)
+    visitor.box.press("Enter")
+    expect(visitor.questions()).to_have_text([pasted])
+    expect_replies(visitor, client, pasted)
+
+    # Cells from a spreadsheet come with a picture of themselves. A screenshot comes alone.
+    assert not transfer(visitor.box, "paste", {"cells.png": png()}, {"text/plain": "1\t2"})
+    assert transfer(visitor.box, "paste", {"screen.png": png()})
+    expect(visitor.attachments).to_have_text(["screen.png"])
+
+
+def test_new_conversation_during_a_reply(visitor, client):
+    begin_endless_reply(visitor)
+    visitor.box.fill("Hello")
+    visitor.box.press("Enter")  # A reply is under way, so this question stays in the box.
+    visitor.button("New conversation").click()
+    expect(visitor.page.get_by_role("article", include_hidden=True)).to_have_count(0)
+    wait_until_idle(client)
+    visitor.set_longest(6)
+    visitor.button("Send").click()
+    expect_replies(visitor, client, "Hello")
+
+
+def test_a_dropped_connection_loses_only_the_reply_under_way(visit, client):
+    system = {"role": "system", "content": "Be brief."}
+    with network(client.url) as (url, is_down):
+        visitor = visit(url)
+        visitor.set_option("System prompt", system["content"])
+        visitor.send("What is this?", {"a.png": png()})
+        expect_replies(visitor, client, about(png()), before=[system])
+        begin_endless_reply(visitor)
+        visitor.set_longest(6)
+        visitor.box.fill("A draft")
+        is_down.set()
+        expect(visitor.replies().last).to_contain_text("The connection to the server was lost.")
+        expect(visitor.texts().last).to_have_text(BEGUN)
+        expect(visitor.replies("Base").last).to_have_text("Waiting for the connection")
+        is_down.clear()
+        expect(visitor.texts("Base").last).to_have_text(BEGUN)
+        visitor.button("Stop").click()
+        visitor.button("Try again").click()
+        expect_replies(visitor, client, about(png()), "Go on", before=[system], panes=["Tuned"])
+        expect(visitor.box).to_have_value("A draft")
+
+
+def test_a_double_click_on_send_is_one_turn(visitor, client):
+    held = []
+    visitor.page.route("**/inspect", lambda route: held.append(route), times=1)
+    with visitor.page.expect_request("**/inspect"):
+        visitor.choose({"a.png": png()})
+    visitor.box.fill("What is this?")
+    visitor.button("Send").dblclick()  # The image is still being checked.
+    held[0].continue_()
+    expect_replies(visitor, client, about(png()))
+
+    visitor.choose({"b.png": png(1)})
+    expect(visitor.attachments.locator("img")).to_be_visible()
+    visitor.box.fill("What is this?")
+    visitor.button("Send").dblclick()
+    expect_replies(visitor, client, about(png()), about(png(1)))
+
+
+def test_a_damaged_file_is_named_and_the_others_stay(visitor, client, tmp_path):
+    visitor.box.fill("What is this?")
+    visitor.choose({"two pages.pdf": pdf(2), "cut.png": png()[:99], "b.png": png(1)})
+    expect(visitor.notice).to_have_text(re.compile(r"^cut\.png was not attached\. It cannot be decoded"))
+    expect(visitor.attachments).to_have_text(["two pages.pdf", "b.png"])
+
+    clip = Path(write_video(tmp_path / "clip.mp4", 8, 4)).read_bytes()
+    others = {
+        "cut.pdf": pdf(1)[:-99],
+        "cut.mp4": clip[:-300],
+        "empty.png": b"",
+        "notes.txt": b"Notes",
+        "a.wav": sound(),
+    }
+    assert transfer(visitor.box, "drop", others)
+    causes = ("truncated", "", "empty", "text file", "takes no audio")
+    lines = [re.compile(f"^{name} was not attached.*{cause}") for name, cause in zip(others, causes, strict=True)]
+    expect(visitor.notice.get_by_role("paragraph")).to_have_text(lines)
+    assert "bytes" not in visitor.notice.inner_text()
+
+    visitor.button("Send").click()
+    expect_replies(visitor, client, [about(pdf(2), "document")[0], *about(png(1))])
+    expect(visitor.questions().get_by_role("img")).to_have_count(3)
+
+
+def sound():
+    with wave.open(file := io.BytesIO(), "wb") as writer:
+        writer.setparams((1, 2, 16000, 0, "NONE", ""))
+        writer.writeframes(bytes(range(256)) * 64)
+    return file.getvalue()
+
+
+def test_video_and_audio(visit, checkpoints, tmp_path):
+    clip = Path(write_video(tmp_path / "clip.webm", 8, 4, "libvpx")).read_bytes()
+    with serving(checkpoints("qwen2.5-omni").folder) as client:
+        visitor = visit(client.url)
+        visitor.set_longest(6)
+        visitor.send("What is this?", {"clip.webm": clip, "a.wav": sound()})
+        expect(visitor.button("Stop")).to_be_disabled()
+        expected = text(client, [about(clip, "video")[0], *about(sound(), "audio")])
+        expect(visitor.texts("Conversation")).to_have_js_property("textContent", expected)
+        expect(visitor.page.get_by_label("clip.webm")).to_have_js_property("videoWidth", 48)
+        expect(visitor.page.get_by_label("a.wav")).to_have_js_property("duration", 0.512)
+
+
+def test_a_drop_on_the_conversation_is_attached(visitor, client, tmp_path):
+    visitor.send("Hello")
+    (path := tmp_path / "dropped.png").write_bytes(png())
+    corner, session = visitor.pane("Base").bounding_box(), visitor.page.context.new_cdp_session(visitor.page)
+    drag = {
+        "x": corner["x"] + 50,
+        "y": corner["y"] + 50,
+        "data": {"items": [], "files": [str(path)], "dragOperationsMask": 1},
+    }
+    for event in ("dragEnter", "dragOver", "drop"):
+        session.send("Input.dispatchDragEvent", drag | {"type": event})
+    expect(visitor.attachments).to_have_text(["dropped.png"])
+    visitor.send("What is this?")
+    expect_replies(visitor, client, "Hello", about(png()))
+
+    assert transfer(visitor.pane("Tuned"), "drop", texts={"text/uri-list": "http://site.test/a.png"})
+    expect(visitor.notice).to_contain_text("Save it, and drop the file.")
+
+
+def test_stop_marks_both_replies(visitor, client):
+    begin_endless_reply(visitor)
+    visitor.button("Stop").click()
+    expect(visitor.replies("Tuned")).to_have_text([re.compile("^[a-z]+Stopped$")])
+    expect(visitor.replies("Base")).to_have_text(["Stopped"])
+    wait_until_idle(client)
+
+    # Each model goes on from what its pane shows.
+    stopped = [user("Go on"), {"role": "assistant", "content": visitor.texts().inner_text()}]
+    visitor.set_longest(6)
+    visitor.send("So?")
+    expect(visitor.texts("Tuned").last).to_have_text(text(client, None, messages=[*stopped, user("So?")]))
+    joined = [{"type": "text", "text": part} for part in ("Go on", "\n", "So?")]
+    expect(visitor.texts("Base").last).to_have_text(text(client, joined, model="base"))
+
+
+def test_the_question_box_is_in_view_on_a_phone(visit, client):
+    visitor = visit(client.url, PHONE, is_mobile=True, has_touch=True, color_scheme="dark")
+    controls = (visitor.box, visitor.button("Send"), visitor.button("New conversation"))
+    for _ in range(3):
+        for control in controls:
+            expect(control).to_be_in_viewport(ratio=1)
+        visitor.send("word" * 60, {f"{'long' * 30}.png": png()})
+        expect(visitor.attachments).to_have_count(0)
+    expect(visitor.texts("Base").nth(2)).to_have_text(re.compile("[a-z]{6}"))
+    for part in (*controls, visitor.texts("Base").last, visitor.texts("Tuned").last):
+        expect(part).to_be_in_viewport(ratio=1)
+    assert not visitor.is_wider_than_the_window()
+
+
+def test_the_trash_icon_clears_its_own_pane(visitor, client):
+    visitor.send("Hello")
+    expect_replies(visitor, client, "Hello")
+    visitor.button("Clear the base conversation").click()
+    visitor.send("So?")
+    expect_replies(visitor, client, "So?", panes=["Base"])
+    expect_replies(visitor, client, "Hello", "So?", panes=["Tuned"])
+
+    # During a reply it ends only that one.
+    begin_endless_reply(visitor)
+    visitor.button("Clear the tuned conversation").click()
+    expect(visitor.replies("Tuned")).to_have_count(0)
+    expect(visitor.texts("Base").last).to_have_text(BEGUN)
+    expect(visitor.questions("Base")).to_have_text(["So?", "Go on"])
+
+
+def test_a_limit_says_what_a_visitor_can_do(visit, client, monkeypatch):
+    for name, value in {"PIXELS": 10_000, "DOCUMENT_PAGES": 2, "MEDIA_PER_PROMPT": 2, "PROMPT_TOKENS": 400}.items():
+        monkeypatch.setenv(f"POLYVLM_LIMIT_{name}", str(value))
+    visitor = visit(client.url)
+    pil_image(200, 200).save(large := io.BytesIO(), "PNG")
+    visitor.choose({"large.png": large.getvalue(), "long.pdf": pdf(3), "heavy.png": png() + bytes(400_000)})
+    expect(visitor.notice.get_by_role("paragraph")).to_have_text(
+        [
+            "large.png was not attached. It has more than 10,000 pixels. Use a smaller copy.",
+            "long.pdf was not attached. It has more than 2 pages. Split it into shorter documents.",
+            "heavy.png was not attached. It is larger than 0.375 MiB. Use a smaller copy.",
+        ]
     )
-    page = context.new_page()
-    page.on("request", lambda request: requested.append(request.url))
-    page.goto(url)
-    page.get_by_text("System prompt and sampling").click()
-    page.wait_for_timeout(2000)  # Gradio sets the options' values just after it shows them.
-    set_longest(page, 6)
-    return page
+    for question, files, cause in (
+        ("So? " * 500, {}, "The conversation is longer than the model can read."),
+        ("So?", {"a.pdf": pdf(2), "b.png": png()}, "A conversation can hold 2 pages, images and clips."),
+        ("So?", dict.fromkeys("ab", png() + bytes(200_000)), "A conversation can hold 0.375 MiB of files and text."),
+    ):
+        visitor.send(question, files)
+        expect(visitor.notice).to_have_text(f"{cause} Send less text or fewer files, or start a new conversation.")
+        expect(visitor.box).to_have_value(question)
+        expect(visitor.attachments).to_have_text(list(files))
+        expect(visitor.page.get_by_role("article")).to_have_count(0)
+        for name in files:
+            visitor.button(f"Remove {name}").click()
 
-
-def set_longest(page, tokens):
-    page.get_by_label("number input for Longest reply").fill(str(tokens))
-    expect(page.get_by_label("range slider for Longest reply")).to_have_value(str(tokens))
-
-
-def send(page, question, *files):
-    for name, content in files:
-        page.locator("#question input[type=file]").set_input_files(
-            {"name": name, "mimeType": "image/png", "buffer": content}
+    with monkeypatch.context() as busy:
+        busy.setattr(client.engine, "counts", lambda: {"waiting": 2, "running": 0})
+        visitor.send("Hello")
+        expect(visitor.replies("Base")).to_contain_text(
+            "The server is busy with other requests. Try again in a moment."
         )
-        expect(page.locator("#question .thumbnail-item")).to_have_count(1)
-    page.locator("#question textarea").fill(question)
-    page.locator("#question textarea").press("Enter")
+    for pane in PANES:
+        visitor.pane(pane).get_by_role("button", name="Try again").click()
+    expect_replies(visitor, client, "Hello")
 
 
-def replies(page, side):
-    return page.locator(f"#{side} [data-testid=bot]")
+def test_the_keyboard_alone(visitor, client):
+    keyboard = visitor.page.keyboard
+    visitor.box.focus()
+    keyboard.type("One")
+    keyboard.press("Shift+Enter")
+    keyboard.type("Two")
+    for name in ("Attach", "Options", "Stop", "Send"):
+        keyboard.press("Tab")
+        expect(visitor.button(name)).to_be_focused()
+    keyboard.press("Enter")
+    expect_replies(visitor, client, "One\nTwo")
+    expect(visitor.button("Send")).to_be_focused()
+
+    visitor.set_longest(ENDLESS + 1)
+    visitor.send("So?")
+    expect(visitor.page.get_by_label("Longest reply, in tokens")).to_be_focused()
+    expect(visitor.box).to_have_value("So?")
 
 
-def test_the_page(browser, readable_adapter):
-    requested = []
-    with command(readable_adapter, "--api-key", KEY) as (url, process):
-        client, page, phone = client_of(url, KEY), visit(browser, url, requested), visit(browser, url, requested, 360)
-        page.get_by_label("System prompt", exact=True).fill("Be brief.")
-        send(page, "What is this?", ("a.png", png()))
-        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": about(png())}]
-        first = {side: text(client, None, model=side, messages=messages) for side in ("tuned", "base")}
-        assert first["tuned"] != first["base"]
-        for side, reply in first.items():
-            expect(replies(page, side)).to_have_text([reply])
-        expect(page.locator("#tuned img")).to_have_js_property("naturalWidth", 40)
-
-        send(page, markup := "<b>So</b>   ![](http://site.test/a.png) **why**?")
-        for side, reply in first.items():
-            later = [*messages, {"role": "assistant", "content": reply}, {"role": "user", "content": markup}]
-            expect(replies(page, side)).to_have_text([reply, text(client, None, model=side, messages=later)])
-        assert page.locator("#tuned [data-testid=user]").last.inner_text().strip() == markup
-        expect(page.get_by_label("Share").first).to_be_hidden()
-
-        send(phone, "And this?", ("cut.png", png()[:99]))
-        expect(phone.locator("#notice textarea")).to_have_value(re.compile("cut.png|mage"))
-        expect(phone.locator("#question textarea")).to_have_value("And this?")
-        send(phone, "Hello")
-        expect(replies(phone, "base")).to_have_text([text(client, "Hello", model="base")])
-        expect(replies(page, "base")).to_have_count(2)
-        assert phone.evaluate("document.documentElement.scrollWidth") <= 360
-
-        phone.get_by_role("button", name="New conversation").click()
-        expect(replies(phone, "base")).to_have_count(0)
-        pil_image(40, 30).save(pdf := io.BytesIO(), "PDF")
-        send(phone, "What is this?", ("a.pdf", pdf.getvalue()))
-        expect(replies(phone, "base")).to_have_text([text(client, about(pdf.getvalue(), "document"), model="base")])
-
-        page.get_by_role("button", name="New conversation").click()
-        expect(replies(page, "tuned")).to_have_count(0)
-        page.get_by_text("What shapes").click()
-        expect(page.locator("#question textarea")).to_have_value("What shapes are there?")
-        set_longest(page, 4096)
-        page.locator("#question textarea").press("Enter")
-        expect(replies(page, "tuned")).to_have_text([re.compile(".{9}")])
-        page.get_by_role("button", name="Stop", exact=True).click()
-        wait_until(lambda: httpx.get(f"{url}/health").json()["running"] == 0)
-        assert len(replies(page, "tuned").inner_text()) < 2000
-        expect(replies(page, "base")).to_have_text(["\u2026"])
-
-        assert [one for one in requested if not one.startswith((url, "data:", "blob:"))] == []
-        process.send_signal(signal.SIGINT)
-        assert (process.wait(30), process.stderr.read()) == (0, "")
+@contextmanager
+def serving_task(checkpoint, folder, **task):
+    """A client, and a function that gives `predict`'s result for a part of a message."""
+    shutil.copytree(checkpoint.folder, folder := folder / "tuned")
+    Task(**task).save_pretrained(folder)
+    model, processor = polyvlm.load(folder, dtype="float32")
+    with serving(folder) as client:
+        yield client, lambda part: next(iter(polyvlm.predict(model, processor, [[user([part])]])))
 
 
-def test_the_pages_own_routes_open_no_file_and_no_address(minicpm, tmp_path):
-    (secret := tmp_path / "a.png").write_bytes(png())
-    with command(minicpm.folder) as (url, _), pictures() as (host, asked):
-        [event] = [one for one in httpx.get(f"{url}/config").json()["dependencies"] if one["api_name"] == "answer"]
-        for session, (path, meta) in enumerate(itertools.product((str(secret), f"http://{host}/a"), (True, False))):
-            file = {"path": path} | ({"meta": {"_type": "gradio.FileData"}} if meta else {})
-            data = [{"text": "So?", "files": [file]}, None, "", 0, 1, 2]
-            httpx.post(f"{url}/gradio_api/run/predict", json={"data": [file], "fn_index": 0, "session_hash": "x"})
-            httpx.post(
-                f"{url}/gradio_api/queue/join",
-                json={"data": data, "fn_index": event["id"], "session_hash": str(session)},
-            )
-            lines = httpx.get(f"{url}/gradio_api/queue/data?session_hash={session}", timeout=60).text.split("data: ")[
-                1:
-            ]
-            assert [one["success"] for one in map(json.loads, lines) if "success" in one] == [False]
-        assert httpx.get(f"{url}/gradio_api/file={secret}").status_code == 403
-        assert asked == []
+def percent(confidence):
+    return f"{math.floor(100 * confidence)}%"
