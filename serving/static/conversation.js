@@ -104,9 +104,9 @@ class Turn {
     const onOffline = () => this.#setStatus("Waiting for the connection");
     try {
       const request = { model: conversation.model, messages, ...sampling };
-      const { finish_reason } = await complete(request, { signal, onText, onOffline, isConversation: true });
-      const advice = sampling.max_tokens < settings.limits.max_tokens ? " Set a longer reply under Options." : "";
-      this.#close(finish_reason === "length" ? `Cut off at the length limit.${advice}` : this.text ? "" : "Empty reply");
+      const { finish_reason, usage } = await complete(request, { signal, onText, onOffline, isConversation: true });
+      if (finish_reason === "length") this.#close(whyCutOff(usage?.completion_tokens, sampling.max_tokens));
+      else this.#close(this.text ? "" : "The reply is empty.");
     } catch (error) {
       if (signal.aborted) return;
       this.#close(error.message);
@@ -150,4 +150,10 @@ class Turn {
   #setStatus(status) {
     this.conversation.follow(() => (this.#status.textContent = status));
   }
+}
+
+function whyCutOff(tokens, wanted) {
+  if (tokens < wanted) return "Cut off, because the conversation is as long as the model can read. Start a new one.";
+  const advice = wanted < settings.limits.max_tokens ? "Set a longer reply under Options." : "Ask the model to go on.";
+  return `Cut off at the length limit. ${advice}`;
 }

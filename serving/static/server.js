@@ -83,19 +83,20 @@ export async function inspect(content, signal) {
   return response.json().catch(() => Promise.reject(new Failure(CONNECTION_LOST, true)));
 }
 
-/** Stream a reply to `onText`, and return the choice of the chunk that ends it. */
+/** Stream a reply to `onText`, and return the choice of the chunk that ends it, with the `usage`. */
 export async function complete(request, { signal, onText, onOffline, isConversation }) {
   const advice = isConversation ? CONVERSATION_ADVICE : FILE_ADVICE;
-  const body = new Blob([JSON.stringify({ ...request, stream: true })], { type: "application/json" });
+  const streamed = { ...request, stream: true, stream_options: { include_usage: true } };
+  const body = new Blob([JSON.stringify(streamed)], { type: "application/json" });
   // A server that refuses a large body may close the connection before the browser has read why.
   if (body.size > limits.request_bytes) throw new Failure(advice.request_too_large);
   const response = await post("v1/chat/completions", body, advice, signal, onOffline);
   let last;
-  for await (const { error, choices } of eventsOf(response)) {
+  for await (const { error, choices: [choice] = [], usage } of eventsOf(response)) {
     signal.throwIfAborted();
     if (error) throw failureOf(error.type === "server_error" ? 500 : 400, error, advice);
-    onText(choices[0].delta.content ?? "");
-    if (choices[0].finish_reason) last = choices[0];
+    if (choice) onText(choice.delta.content ?? "");
+    if (choice?.finish_reason || usage) last = { ...last, ...choice, usage };
   }
   signal.throwIfAborted();
   if (!last) throw new Failure(CONNECTION_LOST, true);

@@ -368,13 +368,76 @@ def test_the_keyboard_alone(visitor, client):
 
 @contextmanager
 def serving_task(checkpoint, folder, **task):
-    """A client, and a function that gives `predict`'s result for a part of a message."""
+    """A client for a model with this task, and a function that gives `predict`'s result for a message's content."""
     shutil.copytree(checkpoint.folder, folder := folder / "tuned")
     Task(**task).save_pretrained(folder)
+    quote = checkpoint.processor.tokenizer.convert_tokens_to_ids('"')  # A random model would never end a string.
+    (folder / "generation_config.json").write_text(json.dumps({"sequence_bias": [[[quote], 99.0]]}))
     model, processor = polyvlm.load(folder, dtype="float32")
     with serving(folder) as client:
-        yield client, lambda part: next(iter(polyvlm.predict(model, processor, [[user([part])]])))
+        yield client, lambda *content: next(polyvlm.predict(model, processor, [[user(list(content))]]))
 
 
-def percent(confidence):
-    return f"{math.floor(100 * confidence)}%"
+def expect_table(result, rows, confidences):
+    """`rows` has the texts of each row's cells before the confidence, which shows as a percentage and as a bar."""
+    shown = result.locator("tbody").get_by_role("row")
+    expect(shown).to_have_count(len(rows))
+    for row, cells, confidence in zip(shown.all(), rows, confidences, strict=True):
+        *texts, last = row.locator("th, td").all_text_contents()
+        assert (texts, last.partition("%")[0]) == (cells, str(math.floor(100 * confidence)))
+        assert row.locator("meter").evaluate("(bar) => bar.value") == pytest.approx(confidence, rel=1e-3, abs=0)
+
+
+def test_a_model_with_fields_opens_on_them(visit, minicpm, tmp_path):
+    fields = ["total", "2024", "<b>shop</b>"]  # A script's objects put a key that is a number first.
+    with serving_task(minicpm, tmp_path, fields=fields) as (client, predict):
+        visitor = visit(client.url)
+        expect(visitor.box).to_be_hidden()
+        zone = visitor.page.get_by_role("heading", name="Drop PDFs, images or videos here")
+        assert transfer(zone, "drop", {"cut.png": png()[:99], "a.pdf": pdf(2)})
+        expect(visitor.page.get_by_role("article", name="cut.png")).to_contain_text("It cannot be decoded")
+
+        result, expected = (
+            visitor.page.get_by_role("article", name="a.pdf"),
+            predict({"type": "document", "document": pdf(2)}),
+        )
+        values = json.loads(expected.text)
+        rows = [[name, values[name] or "Not found"] for name in fields]
+        expect_table(result, rows, [expected.field_confidence[name] for name in fields])
+        expect(result.get_by_role("img")).to_have_count(2)
+        page, table = (part.bounding_box() for part in (result.get_by_role("img").first, result.get_by_role("table")))
+        assert page["x"] + page["width"] < table["x"]
+        assert table["y"] < page["y"] + page["height"]
+
+        visitor.page.set_viewport_size(PHONE)
+        assert not visitor.is_wider_than_the_window()
+        visitor.page.get_by_role("tab", name="Chat").click()
+        visitor.send("", {"a.pdf": pdf(2)})
+        expect(visitor.texts("Conversation")).to_have_js_property("textContent", expected.text)
+        visitor.page.get_by_role("tab", name="Chat").press("ArrowLeft")
+        expect(result.get_by_role("table")).to_be_visible()
+
+
+def test_a_model_with_choices_opens_on_them(visit, minicpm, tmp_path):
+    with serving_task(minicpm, tmp_path, choices=["a", "b", "c"]) as (client, predict):
+        visitor = visit(client.url)
+        visitor.page.get_by_label("Question or text").fill("Which?")
+        visitor.choose({"a.png": png()}, "Choose files")
+        result, expected = (
+            visitor.page.get_by_role("article", name="a.png"),
+            predict({"type": "image", "image": png()}, "Which?"),
+        )
+        ranked = sorted(expected.probabilities, key=expected.probabilities.get, reverse=True)
+        expect_table(result, [[name] for name in ranked], map(expected.probabilities.get, ranked))
+        for offset, marked in ((1, [expected.text]), (-1, [])):
+            threshold = max(0, round(100 * expected.probabilities[expected.text]) + offset)
+            visitor.page.get_by_label("Mark for review below").fill(str(threshold))
+            expect(result.get_by_role("row", name="Review").get_by_role("rowheader")).to_have_text(marked)
+
+        visitor.page.get_by_role("tab", name="Chat").click()
+        visitor.button("Options").click()
+        visitor.page.get_by_label("Reply in the task's format").uncheck()
+        visitor.page.get_by_label("Longest reply, in tokens").fill("6")
+        visitor.send("Hello")
+        free = text(client, "Hello", response_format={"type": "text"})
+        expect(visitor.texts("Conversation")).to_have_js_property("textContent", free)
