@@ -12,7 +12,8 @@ export function answerOf(reply, { finish_reason, confidence, field_confidence, p
     return [element("p", { class: "text", dir: "auto" }, reply), status];
   }
   if (probabilities) return classesOf(reply, probabilities);
-  if (field_confidence) return [table(["Field", "Value", "Confidence"], fieldRows(reply, field_confidence))];
+  const hasFields = Object.keys(field_confidence ?? {}).length > 0;
+  if (hasFields) return [table(["Field", "Value", "Confidence"], fieldRows(reply, field_confidence))];
   return [table(["Reply", "Confidence"], [row([valueCell(reply)], confidence, true)])];
 }
 

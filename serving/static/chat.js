@@ -33,6 +33,7 @@ const isBusy = () => pendingSend !== null || conversations.some((conversation) =
 
 function update() {
   const isEmpty = conversations.every(({ turns }) => turns.length === 0);
+  if (isEmpty && byId("panes").contains(document.activeElement)) draft.box.focus();
   byId("welcome").hidden = !isEmpty;
   byId("panes").hidden = isEmpty;
   byId("examples").inert = !draft.isEmpty; // An example must not replace what the visitor has written.

@@ -1,16 +1,18 @@
 // One model's conversation, which lives only here. Each request to the server carries all of it.
 
-import { button, element, iconButton } from "./elements.js";
+import { button, element, followEnd, iconButton } from "./elements.js";
 import { contentOf, previewsOf } from "./files.js";
 import { complete, settings } from "./server.js";
 
 export class Conversation {
   turns = [];
+  #content = element("div");
 
   /** `label` is the pane's heading, if there are several. `options` returns a request's system prompt and sampling. */
   constructor(model, label, options, onChange) {
     Object.assign(this, { model, options, onChange });
-    this.log = element("div", { role: "log", "aria-label": label ?? "Conversation", tabindex: "0" });
+    this.log = element("div", { role: "log", "aria-label": label ?? "Conversation", tabindex: "0" }, this.#content);
+    followEnd(this.log, this.#content);
     this.pane = element("section", { class: "pane" }, this.log);
     if (label) {
       const trash = iconButton("trash", `Clear the ${label.toLowerCase()} conversation`, () => this.clear());
@@ -27,7 +29,7 @@ export class Conversation {
     this.turns.at(-1)?.retryButton.remove();
     const turn = new Turn(this, question);
     this.turns.push(turn);
-    this.log.append(turn.element);
+    this.#content.append(turn.element);
     this.onChange();
     this.log.scrollTop = this.log.scrollHeight;
     return turn;
@@ -56,13 +58,6 @@ export class Conversation {
       content = [];
     }
     return [...messages, { role: "user", content }];
-  }
-
-  /** Make a `change` to the log, and follow its end unless the visitor has scrolled away from there. */
-  follow(change) {
-    const isAtEnd = this.log.scrollHeight - this.log.scrollTop - this.log.clientHeight < 40;
-    change();
-    if (isAtEnd) this.log.scrollTop = this.log.scrollHeight;
   }
 }
 
@@ -98,7 +93,7 @@ class Turn {
     const { system, ...sampling } = this.#options;
     const messages = [...(system.trim() ? [{ role: "system", content: system }] : []), ...conversation.messages()];
     const onText = (piece) => {
-      conversation.follow(() => this.#text.appendData(piece));
+      this.#text.appendData(piece);
       this.#setStatus(this.text ? "" : "Reading");
     };
     const onOffline = () => this.#setStatus("Waiting for the connection");
@@ -111,7 +106,7 @@ class Turn {
       if (signal.aborted) return;
       this.#close(error.message);
       this.#status.classList.add("failed");
-      if (error.isTemporary) conversation.follow(() => this.#reply.append(this.retryButton));
+      if (error.isTemporary) this.#reply.append(this.retryButton);
       return error;
     }
   }
@@ -148,7 +143,7 @@ class Turn {
   }
 
   #setStatus(status) {
-    this.conversation.follow(() => (this.#status.textContent = status));
+    this.#status.textContent = status;
   }
 }
 

@@ -38,3 +38,17 @@ export function submitOnEnter(textarea) {
 }
 
 export const listOf = (words, type = "conjunction") => new Intl.ListFormat("en-GB", { type }).format(words);
+
+/** Keep the end of `content` in view while it grows or `scroller` shrinks, unless the visitor has scrolled up. */
+export function followEnd(scroller, content) {
+  let isFollowing = true;
+  let top = 0;
+  scroller.addEventListener("scroll", () => {
+    const isAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 8;
+    isFollowing = isAtEnd || (isFollowing && scroller.scrollTop >= top);
+    top = scroller.scrollTop;
+  });
+  const observer = new ResizeObserver(() => isFollowing && scroller.scrollTo(0, scroller.scrollHeight));
+  observer.observe(scroller);
+  observer.observe(content);
+}

@@ -292,6 +292,9 @@ def test_the_question_box_is_in_view_on_a_phone(visit, client):
     for part in (*controls, visitor.texts("Base").last, visitor.texts("Tuned").last):
         expect(part).to_be_in_viewport(ratio=1)
     assert not visitor.is_wider_than_the_window()
+    visitor.page.set_viewport_size(PHONE | {"height": 400})  # The keyboard has opened.
+    for part in (*controls, visitor.replies().last.get_by_text("Cut off")):
+        expect(part).to_be_in_viewport()
 
 
 def test_the_trash_icon_clears_its_own_pane(visitor, client):
