@@ -25,6 +25,15 @@ def export(
             "transformers' own models need no code, and get none."
         ),
     ] = "bundled",
+    format: Annotated[
+        Literal["safetensors", "gguf"], Option(help="'gguf' is for llama.cpp and Ollama.", case_sensitive=False)
+    ] = "safetensors",
+    llama_cpp: Annotated[
+        Path | None, Option(metavar="DIR", help="For a GGUF, llama.cpp's folder, which has its converter.")
+    ] = None,
+    quantize: Annotated[
+        str | None, Option(metavar="8bit", help="For a GGUF, store the weights in 8 bits instead of 16.")
+    ] = None,
     push: Annotated[str | None, Option(metavar="REPO", help="Upload to this repository on the hub.")] = None,
     public: Annotated[
         bool, Option("--public", help="Allow uploading to a public REPO, and make a new one public.")
@@ -35,7 +44,7 @@ def export(
         Option(help="The type of the weights. 'auto' stores merged weights in float32, so that the update is kept."),
     ] = Precision.auto,
     check: Annotated[
-        bool, Option(help="Reload the export and compare its logits with SOURCE's. The model must fit in memory.")
+        bool, Option(help="Reload the export and compare it with SOURCE. The model must fit in memory.")
     ] = True,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace an earlier export in OUT. Other files and an edited card stay.")
@@ -52,6 +61,9 @@ def export(
             source,
             out,
             code,
+            format=format,
+            llama_cpp=llama_cpp,
+            quantize=quantize,
             base_model=base_model,
             dtype=dtype,
             check=check,

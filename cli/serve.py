@@ -41,6 +41,7 @@ def serve(
     prompt: Annotated[str | None, option(options.TASK, "The question for a message with media and no text.")] = None,
     system: options.System = None,
     processor_kwargs: options.ProcessorKwargs = "{}",
+    image_tokens: options.ImageTokens = None,
     schema: options.Schema = None,
     choices: options.Choices = None,
     thinking: options.Thinking = None,
@@ -70,7 +71,9 @@ def serve(
         max_queue=max_queue,
         batch_size=batch_size,
     )
-    processor = task_processor(model, task, system, processor_kwargs, thinking, schema, choices, prompt)
+    processor = task_processor(
+        model, task, system, processor_kwargs, thinking, schema, choices, prompt, image_tokens=image_tokens
+    )
     if processor.task:
         print(processor.task.describe(), file=sys.stderr)
     run.serve(model, processor, dtype, quantize, compile, settings)

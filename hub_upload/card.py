@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path, PurePath
@@ -35,20 +36,23 @@ class Usage:
     modalities: list[str]  # Those that the model takes.
     media: list[str]  # The modalities of the media in the snippet.
     instructions: list[Instruction]  # For other programs.
+    limits: Sequence[str] = ()  # For a GGUF, how it differs from its source.
 
 
 def write_card(source: SourceModel, weights: WeightPlan, usage: Usage, rounding: float | None, out: Path) -> None:
     """`rounding` is the export's error as a share of the update, if the check measured it."""
     data = _metadata(source, weights, without_secrets(usage.name))
-    bundled = usage.layout == "bundled"
+    bundled, is_gguf = usage.layout == "bundled", usage.layout == "gguf"
+    if is_gguf:
+        data.library_name, data.eval_results, data.model_name = "gguf", None, None  # The scores are the source's.
     sections = [
         f"---\n{data.to_yaml()}\n---",
         f"# {_code(usage.name)}",
         _summary(source, weights, usage.modalities, data.base_model),
-        _usage(usage),
+        "" if is_gguf else _usage(usage),
         _other_programs(usage),
         _training(source),
-        _limits(source, weights, bundled, rounding),
+        _limits(source, [*usage.limits] if is_gguf else _weight_limits(weights, bundled, rounding)),
         _licence(data, bundled),
     ]
     ModelCard("\n\n".join(filter(None, sections)) + "\n").save(out / CARD)
@@ -145,8 +149,8 @@ def _usage(usage: Usage) -> str:
 def _other_programs(usage: Usage) -> str:
     if not usage.instructions:
         return ""
-    paragraphs = ["## Other programs"]
-    if usage.processor.task:
+    paragraphs = ["## Use" if usage.layout == "gguf" else "## Other programs"]
+    if usage.processor.task and usage.layout != "gguf":
         paragraphs.append(f"They do not read `{TASK_FILE}`, so send them the same messages as above.")
     for text, code in usage.instructions:
         paragraphs += [f"{text}:", "\n".join(f"    {line}" for line in code.splitlines())]
@@ -176,10 +180,15 @@ def _label(key: str) -> str:
     return re.sub(r"[\W_]+", " ", key).strip()
 
 
-def _limits(source: SourceModel, weights: WeightPlan, bundled: bool, rounding: float | None) -> str:
+def _limits(source: SourceModel, others: list[str]) -> str:
     limits = ["It keeps the base model's limits and biases, and can describe things that are not there."]
     if source.is_adapter or source.record:
         limits.append("Fine-tuning may have weakened other skills. Any result above is on the training's own data.")
+    return "## Limits\n\n" + "\n".join(f"- {limit}" for limit in [*limits, *others])
+
+
+def _weight_limits(weights: WeightPlan, bundled: bool, rounding: float | None) -> list[str]:
+    limits = []
     if bundled:
         limits.append("`trust_remote_code=True` runs this repository's Python files. Read them, and pin `revision`.")
     if weights.quantization:
@@ -193,7 +202,7 @@ def _limits(source: SourceModel, weights: WeightPlan, bundled: bool, rounding: f
         limits.append(f"The weights were rounded to {weights.rounded_to} after any scoring{effect}.")
     elif weights.describe_size():
         limits.append("It loads in float32. In 16 bits it takes half the memory, but part of its tuning rounds away.")
-    return "## Limits\n\n" + "\n".join(f"- {limit}" for limit in limits)
+    return limits
 
 
 def _licence(data: ModelCardData, bundled: bool) -> str:

@@ -30,11 +30,11 @@ TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2}
 # The largest error that passes as a share of the update, unless it is no more than float32's own rounding error.
 UPDATE_TOLERANCE, FLOAT32_NOISE = 0.02, 2e-5
 _HEADROOM = 1.2
-_SKIP = "To export without the check, pass `--no-check`."
+SKIP = "To export without the check, pass `--no-check`."
 
 
-def plan_check(source: SourceModel, weights: WeightPlan, layout: Layout, task: Task, modalities: list[str]) -> Job:
-    """The job for `reload`, without the export's folder. It runs in float32 if the model fits in memory that way."""
+def dtype_that_fits(weights: WeightPlan) -> str:
+    """The type in which a check runs, which is float32 if the model fits in memory that way."""
     parameters = sum(weight.numel() for weight in weights.model.parameters())
     needs = {name: _HEADROOM * parameters * getattr(torch, name).itemsize for name in TOLERANCES}
     if weights.quantization == "bitsandbytes":  # Those weights stay packed.
@@ -44,9 +44,14 @@ def plan_check(source: SourceModel, weights: WeightPlan, layout: Layout, task: T
     if dtype is None:
         raise InputError(
             f"checking the export needs {math.ceil(min(needs.values()) / 1e9)} GB of memory, and {free / 1e9:.0f} GB "
-            f"are free. {_SKIP}"
+            f"are free. {SKIP}"
         )
-    dtypes = weights.stored_dtypes()
+    return dtype
+
+
+def plan_check(source: SourceModel, weights: WeightPlan, layout: Layout, task: Task, modalities: list[str]) -> Job:
+    """The job for `reload`, without the export's folder."""
+    dtype, dtypes = dtype_that_fits(weights), weights.stored_dtypes()
     rounded = {name: str(stored).removeprefix("torch.") for name, stored in dtypes.items() if stored in SIXTEEN_BITS}
     processor, tokenizer = processor_folders(source)
     # Unless it is rounded, a full model is copied bit for bit, and its update need not be measured.
@@ -110,5 +115,5 @@ def _reload(job: Job) -> Distances:
     else:
         result = {"failure": f"its process was ended with status {process.returncode}, probably for lack of memory"}
     if "failure" in result:
-        raise RuntimeError(f"the export failed its check, and nothing was written: {result['failure']}. {_SKIP}")
+        raise RuntimeError(f"the export failed its check, and nothing was written: {result['failure']}. {SKIP}")
     return result

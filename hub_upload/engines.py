@@ -7,7 +7,7 @@ spelled out as those programs' arguments.
 import json
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from inspect import get_annotations
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,7 +42,7 @@ class Instruction(NamedTuple):
 def write_template(processor: MultimodalProcessor, out: Path, with_task: bool) -> None:
     """Put a line that applies the task before the chat template in `out`, in the place of an earlier export's line."""
     source = processor.sort_arguments()[0].source
-    template = (_task_line(processor) if with_task else "") + _TASK_LINE.sub("", source)
+    template = with_task_line(processor) if with_task else _TASK_LINE.sub("", source)
     if template == source and not (with_task and "chat_template" in processor.task.processor_kwargs):
         return
     if (out / "chat_template.json").exists():
@@ -51,22 +51,23 @@ def write_template(processor: MultimodalProcessor, out: Path, with_task: bool) -
         (out / "chat_template.jinja").write_text(template, encoding="utf-8", newline="\n")
 
 
-def _task_line(processor: MultimodalProcessor) -> str:
-    """Jinja reads Python's literals, and `repr` keeps each on one line."""
+def with_task_line(processor: MultimodalProcessor, literal: Callable[[object], str] = repr) -> str:
+    """The chat template after a line that applies the task. Jinja reads Python's literals, each on one line."""
     statements = [
-        f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}"
-        for name, value in _template_variables(processor).items()
+        f"{{% if {name} is not defined %}}{{% set {name} = {literal(value)} %}}{{% endif %}}"
+        for name, value in template_variables(processor).items()
     ]
     if system := processor.task.system:
         message = {"role": "system", "content": processor.system_content(system)}
         statements.append(
             "{% if not messages | selectattr('role', 'in', ['system', 'developer']) | list %}"
-            f"{{% set messages = [{message!r}] + messages %}}{{% endif %}}"
+            f"{{% set messages = [{literal(message)}] + messages %}}{{% endif %}}"
         )
-    return f"{_TASK_LINE_START}{''.join(statements)}{{% endif %}}\n" if statements else ""
+    line = f"{_TASK_LINE_START}{''.join(statements)}{{% endif %}}\n" if statements else ""
+    return line + _TASK_LINE.sub("", processor.sort_arguments()[0].source)
 
 
-def _template_variables(processor: MultimodalProcessor) -> dict[str, Any]:
+def template_variables(processor: MultimodalProcessor) -> dict[str, Any]:
     """The task's variables, and the family's defaults that the template does not have itself."""
     if not processor.task:
         return {}
@@ -148,7 +149,7 @@ def instructions(
 ) -> list[Instruction]:
     """How to ask `model` in vLLM and in transformers as its task says. `media` are the modalities of its examples."""
     task, (template, _, options) = processor.task, processor.sort_arguments()
-    images, variables = _image_options(processor), _template_variables(processor)
+    images, variables = _image_options(processor), template_variables(processor)
     frames = {name: options[name] for name in VIDEO_OPTIONS if name in options}
     hears = any(map(options.get, AUDIO_FLAGS))
     is_stock = isinstance(processor, StockProcessor)

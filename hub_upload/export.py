@@ -1,8 +1,6 @@
 """`polyvlm.export`: a folder that is ready for the hub, from a checkpoint, an adapter or a training run."""
 
-import errno
 import os
-import shutil
 import warnings
 from collections.abc import Callable
 from os import PathLike
@@ -20,13 +18,16 @@ from .bundle import write_bundle
 from .card import Usage, write_card
 from .check import UPDATE_TOLERANCE, plan_check, run_check
 from .engines import instructions, write_image_settings, write_stock_files, write_template
+from .gguf.export import FILES, GgufExport, outtype_for
+from .gguf.llama_cpp import LlamaCpp, refuse_lacking
+from .json_files import read_object
 from .manifest import Manifest
 from .model_files import CONFIG, EDITABLE, LOADED, find_code, matching, named_code
 from .push import require_repo_id, upload
 from .side_files import read_processor, scrub_configs, with_source_task, write_side_files
 from .snippet import Layout, example_media
 from .source import SourceModel, find_source
-from .staging import REPEAT, require_free, staged
+from .staging import REPEAT, require_free, require_room, staged
 from .tensors import total_size, write_tensors
 from .weights import SIXTEEN_BITS, WeightPlan
 
@@ -39,6 +40,9 @@ def export(
     out: str | PathLike[str] | None = None,
     code: Literal["bundled", "base"] = "bundled",
     *,
+    format: Literal["safetensors", "gguf"] = "safetensors",
+    llama_cpp: str | PathLike[str] | None = None,
+    quantize: str | None = None,
     base_model: str | PathLike[str] | None = None,
     dtype: str | torch.dtype = "auto",
     check: bool = True,
@@ -54,10 +58,14 @@ def export(
         out: The folder to make. Without it, `source` is an earlier export, which `push` uploads as it is.
         code: With "bundled" the folder loads without polyvlm, and with "base" it has the base model's layout.
             One of transformers' own models needs no code, and gets none either way.
+        format: "gguf" writes `model.gguf`, `mmproj.gguf` and a `Modelfile`, for llama.cpp and Ollama.
+        llama_cpp: For "gguf", llama.cpp's folder, whose converter is run. By default it is looked for on the PATH.
+        quantize: For "gguf", "8bit" stores the weights in 8 bits instead of 16.
         base_model: What `source` was trained from, where it names nothing or the wrong model.
         dtype: The type to cast the weights to. "auto" keeps an adapter's update by storing the merged weights in
             float32, and keeps the type of every other tensor.
-        check: Reload the result in a new process and compare its logits with the source's.
+        check: Reload the result in a new process and compare its logits with the source's. For "gguf", compare a
+            reply in llama.cpp's server, if that is installed.
         overwrite: Write to an `out` that is not empty. This replaces the files of an earlier export, and no others.
         push: A repository on the hub to upload to.
         private: Keep that repository private.
@@ -71,6 +79,10 @@ def export(
     """
     if code not in ("bundled", "base"):
         raise InputError(f"`code` is {code!r}. Choose 'bundled' or 'base'.")
+    if format not in ("safetensors", "gguf"):
+        raise InputError(f"`format` is {format!r}. Choose 'safetensors' or 'gguf'.")
+    if format != "gguf" and (llama_cpp is not None or quantize is not None):
+        raise InputError("`--llama-cpp` and `--quantize` apply only to a GGUF. Pass `--format gguf` with them.")
     precision = parse_dtype(dtype)
     if not isinstance(source, str | PathLike) or not isinstance(out, str | PathLike | None):
         raise InputError("`source` and `out` must be paths or names. Save a loaded model with `save_pretrained` first.")
@@ -78,15 +90,23 @@ def export(
     if push is not None:
         require_repo_id(push)
     folder = Path(source if out is None else out).expanduser().resolve()
-    if out is not None:
-        bundled, base_name = code == "bundled", None if base_model is None else os.fspath(base_model)
+    base_name = None if base_model is None else os.fspath(base_model)
+    if out is not None and format == "gguf":
+        outtype = outtype_for(precision, quantize)
+        model = _find_for_gguf(os.fspath(source), base_name)
+        gguf = GgufExport(model, LlamaCpp.find(llama_cpp), outtype, check, progress)
+        require_free(folder, overwrite, model.inputs(), FILES)
+        with staged(folder, overwrite) as draft:
+            gguf.write(draft, push or folder.name, os.fspath(out))
+    elif out is not None:
+        bundled = code == "bundled"
         # The check needs the base's weights to judge the rounding of a fully trained model.
         model = find_source(os.fspath(source), base_name, not bundled or (check and precision in SIXTEEN_BITS))
         require_free(folder, overwrite, model.inputs())
         weights = WeightPlan(model, precision, complete=not bundled)
         with staged(folder, overwrite) as draft:
             _write(model, weights, draft, push or folder.name, "stock" if weights.is_stock else code, check, progress)
-    elif push is None or code != "bundled" or base_model is not None or precision is not None:
+    elif push is None or code != "bundled" or base_model is not None or precision is not None or quantize:
         raise InputError("name the folder to write as OUT. Without it, `--push` uploads an earlier export as it is.")
     if push is not None:
         progress(f"Uploading to {push}")
@@ -94,11 +114,17 @@ def export(
     return folder
 
 
+def _find_for_gguf(source: str, base_model: str | None) -> SourceModel:
+    model = find_source(source, base_model, True)
+    refuse_lacking(read_object(model.weights / CONFIG).get("model_type", ""))
+    return model
+
+
 def _write(
     source: SourceModel, weights: WeightPlan, draft: Path, name: str, layout: Layout, check: bool, progress: Progress
 ) -> None:
     """Write the whole export to `draft`. Its card loads it as `name`."""
-    _require_room(draft, total_size(weights.tensors))
+    require_room(draft, total_size(weights.tensors))
     with writing("the export", REPEAT):
         processor = _write_processor(source, weights, draft, layout)
     loaded = backend_of(weights.model).modalities if weights.is_stock else weights.config.loaded_modalities
@@ -176,8 +202,3 @@ def _warn_of_rounding(dtype: str, share: float | None) -> None:
             "`polyvlm eval`, or leave out `--dtype`.",
             stacklevel=4,
         )
-
-
-def _require_room(folder: Path, size: int) -> None:
-    if size > (free := shutil.disk_usage(folder).free):
-        raise OSError(errno.ENOSPC, f"the export needs {size / 1e9:.1f} GB, and its disk has {free / 1e9:.1f} GB free")

@@ -11,7 +11,7 @@ from .flatten import PACKAGE
 from .json_files import read_object
 
 CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = "config.json", "generation_config.json", "adapter_config.json"
-CARD = "README.md"
+CARD, MODELFILE = "README.md", "Modelfile"
 PROCESSOR_CONFIGS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 # Each pattern below matches a whole path within a model's folder.
@@ -38,8 +38,8 @@ LOADED = "|".join(
         *(SETTINGS, TEMPLATES, TOKENIZER, WEIGHTS, BUNDLED_CODE),
     ]
 )
-# What a user may edit without changing the model.
-EDITABLE = f"{re.escape(CARD)}|{LICENCES}"
+# What a user may edit without changing the weights.
+EDITABLE = f"{re.escape(CARD)}|{LICENCES}|{MODELFILE}"
 
 _SUBFOLDERS = ("additional_chat_templates", "assets", "assets/chattts_tokenizer")
 

@@ -16,7 +16,7 @@ from huggingface_hub.utils import validate_repo_id
 from ..utils.errors import InputError
 from .flatten import PACKAGE
 from .manifest import MANIFEST, Manifest, checksum
-from .model_files import EDITABLE, LOADED, find_files, matching
+from .model_files import EDITABLE, LOADED, MODELFILE, find_files, matching
 
 
 def require_repo_id(repo: str) -> None:
@@ -62,7 +62,9 @@ def _files_to_upload(folder: Path) -> tuple[set[str], set[str]]:
     """The export's files, and those of them that the user has edited. The manifest records these edits."""
     if (manifest := Manifest.find(folder)) is None:
         raise InputError(f"{folder} is not the folder of an export. Name an OUT to export it to.")
-    editable = find_files(folder, EDITABLE)
+    editable = find_files(folder, EDITABLE) - (
+        {MODELFILE} - {*manifest.checksums}
+    )  # A Modelfile of the user's stays here.
     files = {*manifest.files} - matching(manifest.files, EDITABLE) | editable
     if missing := sorted(name for name in files if not (folder / name).is_file()):
         raise InputError(f"the export in {folder} lacks {missing[0]}. Export the model again.")

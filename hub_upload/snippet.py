@@ -13,7 +13,7 @@ from .manifest import Manifest
 from .source import SourceModel
 
 # An export loads with its bundled code, with polyvlm, or with transformers' own classes.
-Layout = Literal["bundled", "base", "stock"]
+Layout = Literal["bundled", "base", "stock", "gguf"]
 
 _SUFFIXES = {"image": "jpg", "video": "mp4", "audio": "wav", "document": "pdf"}
 _LOAD_BUNDLED = """from transformers import AutoModelForCausalLM, AutoProcessor

@@ -1,5 +1,6 @@
 """Writing an export beside OUT and moving it there at the end, in the place of an earlier export and nothing else."""
 
+import errno
 import os
 import shutil
 import warnings
@@ -18,8 +19,8 @@ from .model_files import CARD, CONFIG, EDITABLE, LOADED, find_files, matching
 REPEAT = "the same command then starts again"
 
 
-def require_free(out: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
-    """Refuse an `out` that holds one of the `inputs`, or anything that an export may not replace."""
+def require_free(out: Path, overwrite: bool, inputs: Iterable[Path] = (), files: Iterable[str] = ()) -> None:
+    """Refuse an `out` that holds one of the `inputs`, or anything that an export with `files` may not replace."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} exists and is not a folder. Choose another OUT.")
     if os.path.ismount(out):
@@ -30,13 +31,18 @@ def require_free(out: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> Non
         if _holds(out, path):
             raise InputError(f"{out} is or holds {path}, which an export must not replace. Choose another OUT.")
     earlier = Manifest.find(out)
-    names = [RECORD, *find_files(out, LOADED), *([] if earlier else [CARD])]
+    names = [RECORD, *files, *find_files(out, LOADED), *([] if earlier else [CARD])]
     _require_written_by_export(out, names, earlier or Manifest())
     if not overwrite:
         raise InputError(
             f"{out} exists and is not empty. Choose another OUT, or pass `--overwrite`, which replaces an earlier "
             "export's files and keeps all others."
         )
+
+
+def require_room(folder: Path, size: int) -> None:
+    if size > (free := shutil.disk_usage(folder).free):
+        raise OSError(errno.ENOSPC, f"the export needs {size / 1e9:.1f} GB, and its disk has {free / 1e9:.1f} GB free")
 
 
 def _holds(folder: Path, path: Path) -> bool:

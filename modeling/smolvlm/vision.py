@@ -20,14 +20,17 @@ class SmolVLMEmbeddings(nn.Module):
         self.position_embedding = nn.Embedding(self.side**2, config.hidden_size)
 
     def forward(self, tiles: torch.Tensor) -> torch.Tensor:
-        """A tile of any size spreads its patches over the whole table of positions."""
         patches = self.patch_embedding(tiles)
-        # This is `side * index // count` except at ties, where transformers' class follows float32's rounding.
-        count, arange = patches.shape[-1], partial(torch.arange, dtype=torch.float32, device="cpu")
-        edges = arange(1 / self.side, 1, 1 / self.side)
-        places = torch.bucketize(arange(count) * (1 / count), edges, right=True).to(patches.device)
-        positions = self.position_embedding((self.side * places[:, None] + places).flatten())
+        positions = self.position_embedding(self.position_ids_for(patches.shape[-1]).to(patches.device))
         return patches.flatten(2).mT + positions.to(patches.device)
+
+    def position_ids_for(self, count: int) -> torch.Tensor:
+        """A tile of any size, with `count` patches a side, spreads them over the whole table of positions."""
+        # This is `side * index // count` except at ties, where transformers' class follows float32's rounding.
+        arange = partial(torch.arange, dtype=torch.float32, device="cpu")
+        edges = arange(1 / self.side, 1, 1 / self.side)
+        places = torch.bucketize(arange(count) * (1 / count), edges, right=True)
+        return (self.side * places[:, None] + places).flatten()
 
 
 class SmolVLMTower(Encoder):

@@ -22,6 +22,7 @@ from ..core.budget import Budget
 from ..core.messages import Media, Message, Options, media_of, parse_messages
 from ..core.options import (
     AUDIO_FLAGS,
+    BUDGET_OPTIONS,
     MEDIA_GROUPS,
     TILING_OPTIONS,
     VIDEO_OPTIONS,
@@ -204,7 +205,7 @@ class StockProcessor(MultimodalProcessor):
         if modality == "audio":
             return ("sampling_rate",)
         for_video = ("video_metadata", *((*AUDIO_FLAGS, "audio_track") if "audio" in self.markers else ()))
-        return *self._preprocessor_options[modality], *(for_video if modality == "video" else ("image_tokens",))
+        return *self._preprocessor_options[modality], *(for_video if modality == "video" else BUDGET_OPTIONS)
 
     def option_names(self) -> tuple[str, ...]:
         names = (name for modality in self.markers for name in self.part_options(modality))
@@ -218,6 +219,14 @@ class StockProcessor(MultimodalProcessor):
 
     def least_image_tokens(self, options: Options) -> int:
         return self._image_rule.least
+
+    def image_budget(self, options: Options) -> tuple[float, bool]:
+        if options.get("enlarge_images") is False:
+            raise InputError(
+                "`enlarge_images=False` gives each image its own options, and transformers' "
+                f"{type(self.stock).__name__} takes one set for a batch. Use `image_tokens`."
+            )
+        return super().image_budget(options)
 
     def untiled_image_tokens(self, options: Options) -> int:
         return self._image_rule.untiled_tokens

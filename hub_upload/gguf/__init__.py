@@ -1,0 +1,1 @@
+"""The export for llama.cpp and Ollama."""
