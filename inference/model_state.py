@@ -42,6 +42,7 @@ def encoder_checksum(backend: Backend) -> str | None:
     config = {name: value for name, value in model.config.to_dict().items() if not name.endswith(_NOT_OF_ENCODERS)}
     versions = [version(name) for name in ("polyvlm", "transformers", "torch")]
     state = [config, versions, model.config._attn_implementation, backend.device.type, autocast_dtypes()]
+    state.append(sorted(getattr(model, "optimizations", ())))  # They change the rounding.
     digest = xxhash.xxh3_128(json.dumps(state, sort_keys=True, default=str).encode())
     for path, module in backend.encoder_modules().items():
         digest.update(f"{path} {type(module).__name__} {_adapter_state(module)}".encode())

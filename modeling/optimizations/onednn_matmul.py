@@ -14,7 +14,7 @@ _FEWEST_WEIGHTS = 2**18  # Below this, the overhead of a call outweighs the gain
 
 
 @cache
-def _is_faster() -> bool:
+def is_faster() -> bool:
     has_onednn = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
     is_amd_with_mkl = "AMD" in name and torch.backends.mkl.is_available()
@@ -23,7 +23,7 @@ def _is_faster() -> bool:
 
 def takes_onednn(module: nn.Module, weight: torch.Tensor) -> bool:
     large = weight.ndim == 2 and weight.numel() >= _FEWEST_WEIGHTS
-    return large and weight.dtype == torch.float32 and is_on(module, "onednn_matmul") and _is_faster()
+    return large and weight.dtype == torch.float32 and is_on(module, "onednn_matmul") and is_faster()
 
 
 def onednn_linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

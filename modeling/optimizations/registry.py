@@ -7,15 +7,16 @@ from torch import nn
 
 from ...utils.errors import InputError
 from .chunked_mlp import chunk_mlp
+from .cpu_attention import choose_attention
 from .cpu_layers import choose_matmul
 from .deduplicate_inputs import deduplicate_tower
 from .trim_heap import trim_before_layer
-from .widened_matmul import widen_attention
 
 # Each has a file of its name, and these functions to prepare a module. The last three override methods of the model.
 OPTIMIZATIONS: dict[str, tuple[Callable[[nn.Module], None], ...]] = {
-    "widened_matmul": (choose_matmul, widen_attention),
+    "widened_matmul": (choose_matmul, choose_attention),
     "onednn_matmul": (choose_matmul,),
+    "onednn_attention": (choose_attention,),
     "deduplicate_inputs": (deduplicate_tower,),
     "chunked_mlp": (chunk_mlp,),
     "trim_heap": (trim_before_layer,),

@@ -6,17 +6,13 @@ are slower still. So the weights stay as they are, and each matmul converts a bl
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
-from transformers import AttentionInterface
 
-from ..layers.attention import route_sdpa
 from .switches import is_on
 
-WIDENED_SDPA = "widened_sdpa"
 FEWEST_ROWS = 6  # With fewer, converting the weights costs more than it saves.
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 2**18, 2**22  # In weights. A few rows gain from a block that stays in the cache.
 
@@ -61,20 +57,3 @@ def widened_linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor 
             for block in blocks
         ]
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-
-
-def widened_sdpa(module: nn.Module, *tensors: torch.Tensor, **kwargs: Any) -> tuple[torch.Tensor, None]:
-    """transformers' SDPA function, for query, key, value and mask. Only its backward pass is slow in 16 bits."""
-    stock: Callable[..., tuple[torch.Tensor, None]] = AttentionInterface()["sdpa"]
-    query = tensors[0]
-    if query.is_cpu and widens(module, query.dtype) and any(tensor.requires_grad for tensor in tensors[:3]):
-        return in_float32(lambda *widened: stock(module, *widened, **kwargs)[0], *tensors), None
-    return stock(module, *tensors, **kwargs)
-
-
-def widen_attention(module: nn.Module) -> None:
-    if emulated_dtypes():
-        route_sdpa(module, WIDENED_SDPA)
-
-
-AttentionInterface.register(WIDENED_SDPA, widened_sdpa)

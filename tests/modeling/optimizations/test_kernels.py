@@ -96,7 +96,7 @@ def onednn(monkeypatch):
     """An AMD CPU with AVX512, on which even a tiny model's layers count as large."""
     if not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(onednn_matmul, "_is_faster", lambda: True)
+    monkeypatch.setattr(onednn_matmul, "is_faster", lambda: True)
     monkeypatch.setattr(onednn_matmul, "_FEWEST_WEIGHTS", 0)
 
 
