@@ -1,17 +1,40 @@
 """One call of `generate` for several requests, each of which has its own options and ends at its own time."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from copy import copy
-from threading import Lock, get_ident
-from typing import Any
+from threading import get_ident
+from typing import Any, Protocol
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils.hooks import RemovableHandle
+from transformers import Cache, DynamicCache
 
-from ..modeling.backends.base import Backend, left_padded
+from ..modeling.backends.base import Backend, left_padded, modalities_of
+from ..modeling.backends.caches import is_joinable, join_caches, split_cache
+from ..modeling.layers.hooks import mark_as_ours
 from ..processors.core.processor import MultimodalProcessor
+from ..processors.core.sequences import TokenSequence
+from ..utils.errors import InputError
+from .feature_cache import FeatureCache
 from .request import Request
+
+
+class Turn(Protocol):
+    """The time for which a batch has a model that it shares with other requests."""
+
+    def begin(self, batch: "Batch") -> None:
+        """`batch` is about to run. If it fails, a smaller one may begin in the same turn."""
+
+    def before_module(self) -> None:
+        """The prompts are still being read. Other batches may run from here, inside `Batch.unwatched`."""
+
+    def is_over(self) -> bool:
+        """Whether to pause after the step that has just run. Other batches may also run from here."""
+
+    def make_room(self) -> bool:
+        """A request has run out of memory alone. Free what others hold, and return whether that was any."""
 
 
 class _Cancelled(Exception):
@@ -19,49 +42,56 @@ class _Cancelled(Exception):
 
 
 class Batch:
-    """It is also the streamer of that call. A request with part of its reply, from a batch that failed, continues."""
+    """It is also the streamer of that call. A request with part of its reply, from an earlier batch, continues."""
 
-    def __init__(self, requests: Sequence[Request], processor: MultimodalProcessor) -> None:
-        self.requests = requests
-        self.inputs = left_padded(processor, [request.prompt.extended(request.ids) for request in requests])
-        self.width = self.inputs["input_ids"].shape[1]
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        backend: Backend,
+        processor: MultimodalProcessor,
+        features: FeatureCache | None = None,
+        turn: Turn | None = None,
+    ) -> None:
+        self.requests, self.backend, self.processor = requests, backend, processor
+        self.features, self.turn = features, turn
+        self.sequences = [request.prompt.extended(request.ids) for request in requests]
+        self.width = max(len(sequence.ids) for sequence in self.sequences)
         self._earlier = [len(request.ids) for request in requests]
-        self._is_past_prompt = False
-        self._thread: int | None = None  # The one that runs the model, while it does.
-        self._hooks, self._lock = ExitStack(), Lock()
+        self._is_past_prompt = self._is_paused = False
+        self._hook: RemovableHandle | None = None
 
-    def generate(self, backend: Backend, kwargs: Mapping[str, Any], uses_samplers: bool) -> None:
-        """Finish all requests. Without `uses_samplers`, `generate` chooses the tokens with the first one's options."""
-        first, kwargs = self.requests[0], dict(kwargs)
-        kwargs["max_new_tokens"] = max(request.max_new_tokens - len(request.ids) for request in self.requests)
-        processors = kwargs["logits_processor"] = list(kwargs.get("logits_processor", ()))
-        if uses_samplers:
-            kwargs |= {"do_sample": False, "repetition_penalty": 1.0}
-            processors.append(self._apply_samplers)
-        else:
-            kwargs |= first.sampler.options
-            if first.sampler.constraint:
-                constraint = copy(first.sampler.constraint)
-                processors.append(lambda input_ids, scores: constraint(input_ids[:, self.width :], scores))
-        if len(self.requests) > 1 and first.stop_ids:
-            kwargs["pad_token_id"] = first.stop_ids[0]
-        if first.on_text:
-            kwargs |= {"streamer": self, "stopping_criteria": [*kwargs.get("stopping_criteria", ()), self._are_done]}
+    def generate(self, kwargs: Mapping[str, Any], uses_samplers: bool, uses_caches: bool) -> None:
+        """Run until all requests are done or the turn is over.
 
-        self._thread = get_ident()
-        for request in self.requests:
-            request.on_cancel = self._interrupt
+        Without `uses_samplers`, `generate` chooses the tokens with the first request's options. With `uses_caches`, it
+        goes on from the caches of the requests' prefixes, and puts the new ones there.
+        """
+        kwargs, prefixes = self._options(kwargs, uses_samplers), [request.prefix for request in self.requests]
+        if uses_caches and any(prefixes):
+            kwargs["return_dict_in_generate"] = True
+        if self.turn:
+            self.turn.begin(self)
+        if self.turn or self.requests[0].on_text:
+            self._watch()
         try:
             with suppress(_Cancelled):
-                output = backend.generate(self.inputs, **kwargs)
-                first.cache = getattr(output, "cache", None) if len(self.requests) == 1 else None
-                self._finish(getattr(output, "sequences", output)[:, self.width :].tolist())
+                sequences, inputs = self._inputs(self._take_caches(uses_caches))
+                output = self.backend.generate(left_padded(self.processor, sequences), **kwargs | inputs)
+                replies = getattr(output, "sequences", output)[:, self.width :].tolist()
+                if uses_caches:
+                    self._keep_caches(getattr(output, "cache", None), replies)
+                self._finish(replies)
         finally:
-            with self._lock:
-                self._thread = None
-                self._hooks.close()
-            for request in self.requests:
-                request.on_cancel = None
+            self._unwatch()
+
+    @contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """Let another batch run in this thread."""
+        was_watching = self._hook is not None
+        self._unwatch()
+        yield
+        if was_watching:
+            self._watch()
 
     def put(self, tokens: torch.Tensor) -> None:
         if self._is_past_prompt:
@@ -72,31 +102,104 @@ class Batch:
     def end(self) -> None:
         """`generate` calls this on a streamer. The requests end with its output."""
 
+    def _options(self, shared: Mapping[str, Any], uses_samplers: bool) -> dict[str, Any]:
+        first, kwargs = self.requests[0], dict(shared)
+        kwargs["max_new_tokens"] = max(request.max_new_tokens - len(request.ids) for request in self.requests)
+        processors = kwargs["logits_processor"] = [self._end_prompt, *kwargs.get("logits_processor", ())]
+        if uses_samplers:
+            kwargs |= {"do_sample": False, "repetition_penalty": 1.0}
+            processors.append(self._apply_samplers)
+        else:
+            kwargs |= first.sampler.options
+            if first.sampler.constraint:
+                constraint, start = copy(first.sampler.constraint), self.width - len(first.ids)
+                processors.append(lambda input_ids, scores: constraint(input_ids[:, start:], scores))
+        if len(self.requests) > 1 and first.stop_ids:
+            kwargs["pad_token_id"] = first.stop_ids[0]
+        if self.turn or first.on_text:
+            kwargs |= {"streamer": self, "stopping_criteria": [*kwargs.get("stopping_criteria", ()), self._are_done]}
+        return kwargs
+
+    def _take_caches(self, uses_caches: bool) -> Cache | None:
+        """The cache for the whole batch. Several are joined only if each lacks just its sequence's last token."""
+        are_level = all(request.uncached == 1 for request in self.requests)
+        caches = [cache for request in self.requests if request.prefix and (cache := request.prefix.take_cache())]
+        if not uses_caches or len(caches) < len(self.requests):
+            return None
+        if len(caches) == 1:
+            return caches[0]
+        return join_caches(caches) if are_level and self._joins(caches) else None
+
+    def _inputs(self, cache: Cache | None) -> tuple[Sequence[TokenSequence], dict[str, Any]]:
+        """The sequences to collate, and the further inputs of `generate` that stand for earlier work."""
+        known = [request.prefix.features for request in self.requests if request.prefix]
+        if not known:
+            return self.features.replace_media(self.sequences) if self.features else (self.sequences, {})
+        replaced = self.backend.feature_inputs(self.processor, modalities_of(self.sequences), may_check=False)
+        encode = self.features.encode if self.features else None
+        with torch.no_grad():
+            return self.backend.resume(self.processor, self.sequences, replaced, known, cache, encode)
+
+    def _keep_caches(self, cache: Cache | None, replies: list[list[int]]) -> None:
+        """A sequence that ended before the others was fed padding, so the cached ids come from `replies`."""
+        prefixes = [request.prefix for request in self.requests if request.prefix]
+        if not prefixes or not isinstance(cache, DynamicCache) or (len(prefixes) > 1 and not self._joins([cache])):
+            return
+        for index, (prefix, sequence, reply) in enumerate(zip(prefixes, self.sequences, replies, strict=True)):
+            padding = self.width - len(sequence.ids)
+            prefix.cache = cache if len(prefixes) == 1 else split_cache(cache, index, padding)
+            prefix.ids = [*sequence.ids, *reply][: int(cache.get_seq_length()) - padding]
+
+    def _joins(self, caches: Sequence[Cache]) -> bool:
+        is_known = all(map(is_joinable, caches))
+        return is_known and self.backend.joins_caches(self.processor, modalities_of(self.sequences))
+
     def _finish(self, replies: list[list[int]]) -> None:
         for request, earlier, ids in zip(self.requests, self._earlier, replies, strict=True):
             request.extend(ids[len(request.ids) - earlier :])
-            request.finish("stop")  # If it is still open, one of the caller's stopping criteria has ended it.
+            if not self._is_paused:
+                request.finish("stop")  # If it is still open, one of the caller's stopping criteria has ended it.
 
     def _apply_samplers(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        rows = []
+        if self._is_paused:  # On some devices `generate` runs one more step and drops it. No seed may be spent on that.
+            return scores
+        rows = list(scores.split(1))
         for index, (request, earlier) in enumerate(zip(self.requests, self._earlier, strict=True)):
-            ids, row = input_ids[index, None], scores[index, None]
-            reply_ids = ids[:, self.width - earlier :]
-            rows.append(row if request.done else request.sampler(ids, reply_ids, row))
-            if not request.done:
-                request.record(reply_ids.shape[1], row[0], rows[-1].argmax())
+            if request.done:
+                continue
+            ids, reply_ids = input_ids[index, None], input_ids[index, None, self.width - earlier :]
+            try:
+                rows[index] = request.sampler(ids, reply_ids, scores[index, None])
+            except InputError as error:  # The others have drawn their random numbers, so they must not run this again.
+                request.fail(error)
+            else:
+                request.record(reply_ids.shape[1], scores[index], rows[index].argmax())
         return torch.cat(rows)
 
     def _are_done(self, input_ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
-        return torch.tensor([request.done for request in self.requests], device=input_ids.device)
+        self._is_paused = self._is_paused or bool(self.turn and self.turn.is_over())
+        return torch.tensor([self._is_paused or request.done for request in self.requests], device=input_ids.device)
 
-    def _interrupt(self) -> None:
-        """A long prompt takes many seconds before its first token, so a hook stops the model within it."""
+    def _watch(self) -> None:
+        """A long prompt takes many seconds before its first token, so a hook looks up before each module runs."""
+        thread = get_ident()
 
-        def stop(*_: object) -> None:
-            if get_ident() == self._thread:
-                raise _Cancelled
+        @mark_as_ours
+        def look_up(*_: object) -> None:
+            if not torch.compiler.is_compiling() and get_ident() == thread:
+                if all(request.done for request in self.requests):
+                    raise _Cancelled
+                if self.turn:
+                    self.turn.before_module()
 
-        with self._lock:
-            if self._thread and all(request.done for request in self.requests):
-                self._hooks.enter_context(register_module_forward_pre_hook(stop))
+        self._hook = register_module_forward_pre_hook(look_up)
+
+    def _unwatch(self) -> None:
+        if self._hook:
+            self._hook.remove()
+        self._hook = None
+
+    def _end_prompt(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        """A logits processor, because those are the first to run after the prompt."""
+        self._unwatch()
+        return scores

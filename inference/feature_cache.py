@@ -82,6 +82,10 @@ class FeatureCache:
         bare, taken = zip(*map(self.inputs.split, prompts), strict=True)
         return bare, self.backend.encoder_inputs(self.features([item for items in taken for item in items]))
 
+    def encode(self, items: Sequence[dict[str, torch.Tensor]]) -> list[ItemFeatures]:
+        """As `Backend.encode`, for a model whose encoders are all frozen."""
+        return self.features([FrozenItem.of(tensors) for tensors in items])
+
     def features(self, items: Sequence[FrozenItem]) -> list[ItemFeatures]:
         """The features of each item. Equal items are encoded once, even when the cache is full."""
         distinct = {item.key: item for item in items}
@@ -94,6 +98,8 @@ class FeatureCache:
             return self._entries[item.key]
         with torch.no_grad(), evaluating(self.backend.model), self._as_in_inference():
             features = self._read_or_encode(item)
+        if item.key in self._entries:  # In a server, another request may have encoded it meanwhile.
+            return features
         while self.evicts and self._entries and self.size + features.nbytes > self.budget >= features.nbytes:
             self.size -= self._entries.popitem(last=False)[1].nbytes
         if self.size + features.nbytes <= self.budget:

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
-from transformers import Cache
 
 from ..processors.core.sequences import TokenSequence
 from ..processors.core.text import TextEncoder
 from .confidence import ALTERNATIVES, Confidence, TokenLogprob, confidence_of, confidence_of_text
 from .logprobs import Logprobs
+from .prefix import Prefix
 from .sampling import Sampler
 
 FinishReason = Literal["stop", "length"]
@@ -34,9 +34,18 @@ class Request:
     done: bool = False
     finish_reason: FinishReason | None = None
     error: Exception | None = None
-    cache: Cache | None = None  # The one that `generate` returned, if the request ran alone.
-    on_cancel: Callable[[], None] | None = None
+    prefix: Prefix | None = None  # With one, the request uses earlier work, and leaves its own there.
     logprobs: Logprobs = field(default_factory=Logprobs)
+
+    @property
+    def length(self) -> int:
+        """The tokens of the prompt and of the reply so far."""
+        return len(self.prompt.ids) + len(self.ids)
+
+    @property
+    def uncached(self) -> int:
+        """How many of those tokens the model must read before it writes the next one."""
+        return self.length - (len(self.prefix.ids) if self.prefix else 0)
 
     def record(self, position: int, logits: torch.Tensor, token: torch.Tensor) -> None:
         """Note the model's own `logits`, of shape (vocabulary,), from which the reply got `token` at `position`."""
@@ -80,11 +89,8 @@ class Request:
             self._end()
 
     def cancel(self) -> None:
-        """Give the reply up, from any thread. If no one else waits for its batch, the model stops at its next layer."""
-        if not self.done:
-            self.done = True
-            if self.on_cancel:
-                self.on_cancel()
+        """Give the reply up, from any thread. If no one else waits for its batch, the model soon stops."""
+        self.done = True
 
     def _send_settled_text(self) -> None:
         """Hold back half a character, and an ending that may become one of the `stop_texts`."""

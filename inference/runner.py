@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from math import inf
+from operator import attrgetter
 from queue import SimpleQueue
 from typing import Any
 
@@ -13,25 +14,32 @@ from transformers import PreTrainedModel
 
 from ..modeling.backends.base import evaluating, modalities_of
 from ..modeling.backends.choice import backend_of
+from ..modeling.core.adapters import reads_whole_prompt
 from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.sequences import TokenSequence
 from ..processors.stock.processor import StockProcessor
 from ..utils.checkpoint_files import without_nones
 from ..utils.defaults import DEFAULT_MAX_NEW_TOKENS
 from ..utils.errors import InputError, require_integer
-from .batch import Batch
+from .batch import Batch, Turn
 from .constraints import GrammarProcessor
+from .feature_cache import FeatureCache
 from .model_state import autocast_dtypes
 from .request import Request
 from .sampling import SAMPLING_OPTIONS, Sampler, sampling_options
 
 _CHEAP_PADDING = 64  # A prompt is padded to at most twice its length plus this many tokens.
+_CHEAP_CACHED_PADDING = 512  # The same for replies that are under way, whose padding only attention reads.
+_length = attrgetter("length")
 _REQUEST_OPTIONS = (*SAMPLING_OPTIONS, "max_new_tokens", "max_length")
 DRAFTING = ("assistant_model", "prompt_lookup_num_tokens")
 
 
 class Runner:
-    """`generate_kwargs` hold for all requests, and the checkpoint's generation config fills in the rest."""
+    """`generate_kwargs` hold for all requests, and the checkpoint's generation config fills in the rest.
+
+    With `features`, the media of all requests is encoded through that cache.
+    """
 
     def __init__(
         self,
@@ -39,6 +47,7 @@ class Runner:
         processor: MultimodalProcessor,
         batch_size: int,
         generate_kwargs: Mapping[str, object],
+        features: FeatureCache | None = None,
     ) -> None:
         require_integer("batch_size", batch_size)
         self.model, self.processor, self._decoder = model, processor, processor.text_encoder()
@@ -56,6 +65,13 @@ class Runner:
             self._kwargs.setdefault("tokenizer", processor.tokenizer)
         self.batch_size = 1 if any(map(self.setting, (*DRAFTING, "streamer"))) else batch_size
         self.most_tokens = inf  # In a batch's padded prompts. It falls when a batch runs out of memory.
+        # These need the media itself, or an empty cache.
+        needs_media = any(map(self.setting, ("adapter_names", "assistant_model"))) or reads_whole_prompt(model)
+        self.takes_prefixes, self.features = not needs_media, None if needs_media else features
+        # Otherwise `generate` does not fill a plain cache with just the prompt and the reply.
+        has_own_cache = any(map(self.setting, ("cache_implementation", "prompt_lookup_num_tokens")))
+        is_plain = self.setting("num_beams", 1) == 1 and self.setting("use_cache", True) and not has_own_cache
+        self.uses_caches = bool(self.takes_prefixes and is_plain)
 
     def setting(self, name: str, default: object = None) -> Any:
         """The value that `generate` would use."""
@@ -82,48 +98,61 @@ class Runner:
         sampler = Sampler(sampling_options(self._defaults, merged), constraint)
         return Request(prompt, sampler, limit, stop_ids, self._decoder, stop_texts, on_text)
 
+    def fits(self, batch: Sequence[Request]) -> bool:
+        """Whether these requests are few enough for one batch, and of similar length."""
+        shortest, longest = min(map(_length, batch)), max(map(_length, batch))
+        padding = _CHEAP_CACHED_PADDING if all(request.ids for request in batch) else _CHEAP_PADDING
+        has_room = len(batch) <= self.batch_size and len(batch) * longest <= self.most_tokens
+        return len(batch) == 1 or (has_room and longest <= 2 * shortest + padding)
+
+    def takes_together(self, batch: Sequence[Request]) -> bool:
+        """Whether the model gives each of these requests the reply that it gets alone."""
+        modalities = modalities_of([request.prompt for request in batch])
+        return len(batch) == 1 or self.backend.takes_batches(self.processor, modalities)
+
     def batch_of(self, request: Request, others: Sequence[Request]) -> list[Request]:
         """`request`, with those of `others` that are still open and whose prompts are of similar length."""
         candidates = {request: None} | dict.fromkeys(other for other in others if not other.done)
         batch: list[Request] = []
         for candidate in sorted(candidates, key=_length):
-            is_full = len(batch) == self.batch_size or (len(batch) + 1) * _length(candidate) > self.most_tokens
-            if batch and (is_full or _length(candidate) > 2 * _length(batch[0]) + _CHEAP_PADDING):
+            if not self.fits([*batch, candidate]):
                 if request in batch:
                     break
                 batch = []
             batch.append(candidate)
-        return batch
+        return batch if self.takes_together(batch) else [request]
 
-    def complete(self, request: Request, others: Sequence[Request], **inputs: object) -> None:
-        """Generate until `request` is done, in a batch with some of `others`. `inputs` go to `generate`.
+    def complete(self, request: Request, others: Sequence[Request], turn: Turn | None = None) -> None:
+        """Generate until `request` is done or `turn` is over, in a batch with some of `others`.
 
         A batch that fails is tried again in halves, so that only the request at fault gets an `error`.
         """
         while not request.done:
             batch = self.batch_of(request, others)
-            modalities = modalities_of([member.prompt for member in batch])
-            if len(batch) > 1 and not self.backend.takes_batches(self.processor, modalities):
-                batch = [request]
             tokens = len(batch) * max(map(_length, batch))
             try:
-                self._generate(batch, inputs)
-                continue
+                return self._generate(batch, turn)
             except Exception as error:
                 failure = None if is_out_of_memory(error) else error
             clear_device_cache(garbage_collection=True)  # Only here has the traceback let go of the tensors.
-            if len(batch) == 1:
-                if self.backend.is_stock and type(failure) is ValueError and len(modalities_of([request.prompt])) > 1:
-                    kinds = " and ".join(sorted(modalities_of([request.prompt])))
-                    failure = InputError(f"transformers' model fails on {kinds} together ({failure}). Use one kind.")
-                remedy = "Use fewer or smaller images and frames, or quantize the model."
-                request.fail(failure or InputError(f"its {tokens:,} tokens run out of memory, even alone. {remedy}"))
-            elif failure:
+            if len(batch) > 1 and failure:
                 others = [other for other in batch if other is not request][: len(batch) // 2 - 1]
-            else:
+            elif len(batch) > 1:
                 self.most_tokens = tokens / 2
+            elif failure or not (turn and turn.make_room()):
+                request.fail(self._explained(failure, request))
 
-    def stream(self, request: Request, **inputs: object) -> Generator[str, None, None]:
+    def _explained(self, failure: Exception | None, request: Request) -> Exception:
+        """The error for a request that has failed alone. Without a `failure`, it ran out of memory."""
+        if failure is None:
+            remedy = "Use fewer or smaller images and frames, or quantize the model."
+            return InputError(f"its {request.length:,} tokens run out of memory, even alone. {remedy}")
+        if self.backend.is_stock and type(failure) is ValueError and len(kinds := modalities_of([request.prompt])) > 1:
+            names = " and ".join(sorted(kinds))
+            return InputError(f"transformers' model fails on {names} together ({failure}). Use one kind.")
+        return failure
+
+    def stream(self, request: Request) -> Generator[str, None, None]:
         """Yield the reply's pieces while another thread generates it. Closing the iterator cancels the request."""
         if self.setting("num_beams", 1) != 1:
             raise InputError("beam search cannot stream. Use `send`, or pass `num_beams=1`.")
@@ -135,7 +164,7 @@ class Runner:
             with torch.inference_mode(is_inference), ExitStack() as modes:  # torch keeps these for each thread.
                 for device, dtype in dtypes.items():
                     modes.enter_context(torch.autocast(device, dtype))
-                self.complete(request, (), **inputs)
+                self.complete(request, ())
 
         with ThreadPoolExecutor(1) as pool:
             try:
@@ -145,17 +174,13 @@ class Runner:
             finally:
                 request.cancel()
 
-    def _generate(self, requests: list[Request], inputs: Mapping[str, object]) -> None:
+    def _generate(self, requests: list[Request], turn: Turn | None) -> None:
         kwargs = {name: value for name, value in self._kwargs.items() if name not in _REQUEST_OPTIONS}
         # Beams, drafts and watermarks need the probabilities, so there `generate` must sample itself.
         needs_scores = self.setting("num_beams", 1) > 1 or any(map(self.setting, (*DRAFTING, "watermarking_config")))
-        batch = Batch(requests, self.processor)
+        batch = Batch(requests, self.backend, self.processor, self.features, turn)
         with evaluating(self.model):
-            batch.generate(self.backend, kwargs | dict(inputs), uses_samplers=not needs_scores)
-
-
-def _length(request: Request) -> int:
-    return len(request.prompt.ids)
+            batch.generate(kwargs, uses_samplers=not needs_scores, uses_caches=self.uses_caches)
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -1,26 +1,27 @@
-"""The queue of a server: one thread prepares prompts, and another answers those that wait, a batch at a time."""
+"""The queue of a server: one thread prepares prompts, and another runs the model for the requests in turn."""
 
-import time
+import asyncio
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from copy import deepcopy
-from math import inf
+from contextlib import contextmanager
 from threading import Condition, Thread
-from typing import Any
 
 from transformers import PreTrainedModel
 
 from ..inference.prompts import for_model
-from ..inference.runner import Runner
 from ..modeling.backends.choice import backend_of
 from ..processors.core.processor import MultimodalProcessor
+from .conversations import ConversationCache, ConversationKeys
 from .job import Job, as_refusal
+from .models import ServedModels
 from .prepare import Preparer
 from .request import ChatRequest
-from .settings import BASE, Refusal, ServerSettings
+from .scheduler import Entry, Scheduler
+from .settings import Refusal, ServerSettings
 
-# A batch waits this many seconds for requests that were sent with its first, and longer while any is being prepared.
-_GATHER, _GATHER_PREPARING = 0.03, 0.5
+_GATHER_SECONDS = 0.05  # How long an idle model waits for requests that are being prepared, to start them as one batch.
+_CACHE_BYTES = 2**30
+_FEATURE_SHARE = 0.25  # Of the cache. An item's features are far smaller than its keys and values in all layers.
 
 
 class Engine:
@@ -34,24 +35,27 @@ class Engine:
         self.task, backend = self.processors[settings.name].task, backend_of(model)
         # A stock model may take a video as images, which only its processor knows.
         self.modalities = tuple(self.processors[settings.name].markers) if backend.is_stock else backend.modalities
-        # The runners get copies, because a tokenizer is not safe to share between threads.
-        self._runners = {
-            name: Runner(model, deepcopy(processor), settings.batch_size, {"num_beams": 1, "num_return_sequences": 1})
-            for name, processor in self.processors.items()
-        }
-        self._preparer = Preparer(self.processors, self._runners, settings)
+        feature_bytes = int(_CACHE_BYTES * _FEATURE_SHARE)
+        models = ServedModels(model, self.processors, settings.batch_size, feature_bytes)
+        if backend.is_stock:
+            print("Checking how this model can be batched and cached.", file=sys.stderr)
+            models.check_shortcuts(self.modalities)
+        self._scheduler = Scheduler(models, ConversationCache(_CACHE_BYTES - feature_bytes), settings.batch_size)
+        self._preparer = Preparer(self.processors, models.runners, settings)
         self.default_max_tokens = self._preparer.default_max_tokens
         self._changed = Condition()
-        self._waiting: dict[Job, bool] = {}  # In the order of arrival, with whether each is prepared.
-        self._running: list[Job] = []
+        self._jobs: dict[Job, Entry | None] = {}  # A job has an entry once it is prepared.
         self._closed = False
         self._thread = Thread(target=self._work, daemon=True)
         self._thread.start()
 
     def counts(self) -> dict[str, int]:
+        """Requests that take turns beyond one batch count as waiting, so `max_queue` bounds them too."""
         with self._changed:
-            self._waiting = {job: is_ready for job, is_ready in self._waiting.items() if not job.done}
-            return {"waiting": len(self._waiting), "running": sum(not job.done for job in self._running)}
+            self._jobs = {job: entry for job, entry in self._jobs.items() if not job.done}
+            started = sum(not entry.is_new for entry in self._jobs.values() if entry)
+            running = min(started, self.settings.batch_size)
+            return {"waiting": len(self._jobs) - running, "running": running}
 
     @contextmanager
     def admit(self) -> Iterator[Job]:
@@ -62,7 +66,7 @@ class Engine:
             if self.counts()["waiting"] >= self.settings.max_queue:
                 message = f"the server is busy: {self.settings.max_queue:,} requests are waiting. Try again shortly."
                 raise Refusal(429, message, "queue_full")
-            self._waiting[job := Job()] = False
+            self._jobs[job := Job()] = None
         try:
             yield job
         except BaseException as error:
@@ -74,15 +78,17 @@ class Engine:
     async def start(self, job: Job, request: ChatRequest) -> None:
         """Check and prepare `request`, after which `job.pieces()` gives its reply."""
         await self._preparer.prepare(job, request)
+        keys = await asyncio.to_thread(ConversationKeys.of, job.model, request, job.request.prompt)
         with self._changed:
-            self._waiting[job] = True
+            self._jobs[job] = entry = Entry(job.request, job.model, keys)
+            self._scheduler.add(entry)
             self._changed.notify()
 
     def close(self) -> None:
-        """Refuse all requests, and stop the model at its next layer."""
+        """Refuse all requests, and stop the model at its next layer or step."""
         with self._changed:
             self._closed = True
-            for job in (*self._waiting, *self._running):
+            for job in self._jobs:
                 job.refuse(Refusal(503, "the server is shutting down."))
             self._changed.notify()
 
@@ -91,43 +97,19 @@ class Engine:
         self._thread.join()
 
     def _work(self) -> None:
-        while self._take_batch():
-            runner, requests = self._runners[self._running[0].model], [job.request for job in self._running]
-            with _base_only(self.model) if self._running[0].model == BASE else nullcontext():
-                for request in requests:
-                    runner.complete(request, requests)
-            runner.most_tokens = inf  # One large request must not shrink all later batches.
-            self._running = []
+        while self._wait_for_requests():
+            try:
+                self._scheduler.run_next()
+            except Exception as error:  # Without this thread, every later request would wait for ever.
+                self._scheduler.fail_all(error)
 
-    def _take_batch(self) -> bool:
-        """The request that has waited longest, and those for the same model whose prompts are of similar length."""
+    def _wait_for_requests(self) -> bool:
+        """Returns False once the server is closed."""
         with self._changed:
-            ready: list[Job] = []
-            while not ready:
-                self._changed.wait_for(lambda: self._closed or any(self._waiting.values()))
-                if self._closed:
-                    return False
-                longest = time.monotonic() + _GATHER_PREPARING
-                self._changed.wait_for(lambda: self._closed, _GATHER)
-                while self.counts()["waiting"] and not all(self._waiting.values()) and time.monotonic() < longest:
-                    self._changed.wait(_GATHER)
-                ready = [job for job, is_ready in self._waiting.items() if is_ready]
-            jobs = {job.request: job for job in ready if job.model == ready[0].model}
-            batch = self._runners[ready[0].model].batch_of(ready[0].request, list(jobs))
-            self._running = [jobs[request] for request in batch]
-            for job in self._running:
-                del self._waiting[job]
-        return True
-
-
-@contextmanager
-def _base_only(model: Any) -> Iterator[None]:
-    if hasattr(model, "get_base_model"):
-        with model.disable_adapter():
-            yield
-        return
-    model.disable_adapters()
-    try:
-        yield
-    finally:
-        model.enable_adapters()
+            if self._scheduler.is_idle:
+                self.counts()  # It lets go of the jobs that are done.
+                self._changed.wait_for(lambda: self._closed or not self._scheduler.is_idle)
+                self._changed.wait_for(
+                    lambda: all(job.done or entry for job, entry in self._jobs.items()), _GATHER_SECONDS
+                )
+            return not self._closed

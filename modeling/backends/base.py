@@ -1,7 +1,7 @@
 """The interface of a backend, and the steps that are the same for every model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -94,6 +94,10 @@ class Backend(ABC):
         """Whether `generate` can go on from the cache of an earlier call."""
 
     @abstractmethod
+    def joins_caches(self, processor: MultimodalProcessor, modalities: Collection[str]) -> bool:
+        """Whether a batch can go on from caches that were split from those of other batches."""
+
+    @abstractmethod
     def selects_labels(self) -> bool:
         """Whether `loss` runs the head on the labelled positions only."""
 
@@ -132,37 +136,50 @@ class Backend(ABC):
     def resume(
         self,
         processor: MultimodalProcessor,
-        prompt: TokenSequence,
+        prompts: Sequence[TokenSequence],
         replaced: Collection[str],
-        features: dict[int, ItemFeatures],
+        features: Sequence[dict[int, ItemFeatures]],
         cache: Cache | None,
-    ) -> tuple[TokenSequence, dict[str, Any]]:
-        """The sequence to collate, and the further inputs of `generate`, for a call that uses earlier work.
+        encode: Callable[[list[dict[str, torch.Tensor]]], list[ItemFeatures]] | None = None,
+    ) -> tuple[list[TokenSequence], dict[str, Any]]:
+        """The sequences to collate, and the further inputs of `generate`, for a call that uses earlier work.
 
-        Features take the place of the inputs `replaced`. `features` has those that are known, by the item's index in
-        `prompt`, and gets the new ones. `cache` holds the start of `prompt`, and ends outside of any item.
+        Features take the place of the inputs `replaced`. For each prompt, `features` has those that are known, by the
+        item's index, and gets the new ones from `encode` or the encoders. `cache` holds the start of the left-padded
+        `prompts`, and ends outside of any item.
         """
-        items = [
-            replace(item, tensors={name: value for name, value in item.tensors.items() if name not in replaced})
-            for item in prompt.items
+        bare = [_without_inputs(prompt, replaced) for prompt in prompts]
+        firsts, inputs = ([0] * len(prompts), {}) if cache is None else self._after_cache(processor, bare, cache)
+        used = []
+        for prompt, first, known in zip(prompts, firsts, features, strict=True):
+            needed = [index for index, item in enumerate(prompt.items[first:], first) if item.tensors.keys() & replaced]
+            if new := [index for index in needed if index not in known]:
+                encoded = (encode or self.encode)([prompt.items[index].tensors for index in new])
+                known.update(zip(new, encoded, strict=True))
+            used += [known[index] for index in needed]
+        sequences = [
+            replace(sequence, items=sequence.items[first:], extents=sequence.extents[first:])
+            for sequence, first in zip(bare, firsts, strict=True)
         ]
-        bare = replace(prompt, items=items)
-        first, inputs = (0, {}) if cache is None else self._after_cache(processor, bare, cache)
-        needed = [index for index in range(first, len(items)) if prompt.items[index].tensors.keys() & replaced]
-        new = [index for index in needed if index not in features]
-        features.update(zip(new, self.encode([prompt.items[index].tensors for index in new]), strict=True))
-        inputs |= self.encoder_inputs([features[index] for index in needed])
-        return replace(bare, items=items[first:], extents=prompt.extents[first:]), inputs
+        return sequences, inputs | self.encoder_inputs(used)
 
     def _after_cache(
-        self, processor: MultimodalProcessor, prompt: TokenSequence, cache: Cache
-    ) -> tuple[int, dict[str, Any]]:
-        """The index of the first item that the model must get with `cache`, and the inputs that go with it."""
-        return 0, {"cache": cache}
+        self, processor: MultimodalProcessor, prompts: Sequence[TokenSequence], cache: Cache
+    ) -> tuple[list[int], dict[str, Any]]:
+        """The index of each prompt's first item that the model must get with `cache`, and the inputs that go along."""
+        return [0] * len(prompts), {"cache": cache}
 
     def can_crop(self, cache: DynamicCache) -> bool:
         """A sliding window has dropped the entries that going back would need."""
         return not any(cache.is_sliding)
+
+
+def _without_inputs(prompt: TokenSequence, names: Collection[str]) -> TokenSequence:
+    items = [
+        replace(item, tensors={name: value for name, value in item.tensors.items() if name not in names})
+        for item in prompt.items
+    ]
+    return replace(prompt, items=items)
 
 
 def inner_model(model: nn.Module) -> nn.Module:

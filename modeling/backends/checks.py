@@ -21,6 +21,7 @@ from ...processors.core.sequences import TokenSequence
 from ...processors.core.task import Task
 from ..core.prompts import IGNORE
 from .base import Backend, left_padded
+from .caches import is_joinable, join_caches, split_cache
 from .features import ItemFeatures
 from .loss import head_on_labels, labelled_positions
 
@@ -170,11 +171,11 @@ def features(backend: Backend, samples: Samples) -> bool:
     """The joined features of items that were encoded alone give the logits of their pixels, also in `generate`."""
     prompt, known = samples.encode(*samples.turns), dict[int, ItemFeatures]()
     reference, replaced = Reference.of(backend, samples, prompt), set(backend.main_inputs.values())
-    bare, inputs = backend.resume(samples.processor, prompt, replaced, known, None)
+    [bare], inputs = backend.resume(samples.processor, [prompt], replaced, [known], None)
     batch = samples.processor.collate([bare.extended(samples.reply[:-1])], "left")
     if len(known) < len(prompt.items) or not reference.agrees(reference.forward({**batch, **inputs})):
         return False
-    bare, inputs = backend.resume(samples.processor, prompt, replaced, known, None)
+    [bare], inputs = backend.resume(samples.processor, [prompt], replaced, [known], None)
     return reference.agrees(_generate(backend, samples, [bare], **inputs)[0][0])
 
 
@@ -186,13 +187,30 @@ def cache(backend: Backend, samples: Samples) -> bool:
     known, kept = dict[int, ItemFeatures](), None
     for end in (prompt.boundary_before(last.start - 2), last.stop + 2):
         steps = _STEPS if kept is not None and backend.can_crop(kept) else 1
-        start, inputs = backend.resume(processor, prompt.cut(0, max(end, 1)), replaced, known, kept)
+        [start], inputs = backend.resume(processor, [prompt.cut(0, max(end, 1))], replaced, [known], kept)
         kept = _generate(backend, samples, [start], steps, **inputs)[1]
         if steps > 1:
             kept.crop(1 - steps)
     _generate(backend, samples, [samples.encode(_GREETING)], 1)
-    whole, inputs = backend.resume(processor, prompt, replaced, known, kept)
+    [whole], inputs = backend.resume(processor, [prompt], replaced, [known], kept)
     return Reference.of(backend, samples, prompt).agrees(_generate(backend, samples, [whole], **inputs)[0][0])
+
+
+def joined_caches(backend: Backend, samples: Samples) -> bool:
+    """Caches that are split from a batch's, and joined with a longer one, give the logits of each prompt alone."""
+    greeting, processor = samples.encode(_GREETING), samples.processor
+    first, longer = samples.encode(samples.turns[0]), samples.encode(_GREETING, samples.turns[0])
+    caches = []
+    for group in ([greeting, first], [longer]):
+        kept = _generate(backend, samples, [prompt.cut(0, len(prompt.ids) - 1) for prompt in group], 1)[1]
+        if not is_joinable(kept):
+            raise TypeError("its cache has layers of an unknown kind")
+        width = max(len(prompt.ids) for prompt in group)
+        caches += [split_cache(kept, index, width - len(prompt.ids)) for index, prompt in enumerate(group)]
+    prompts = [greeting, first, longer]
+    sequences, inputs = backend.resume(processor, prompts, (), [{} for _ in prompts], join_caches(caches))
+    together = zip(prompts, _generate(backend, samples, sequences, **inputs)[0], strict=True)
+    return all(Reference.of(backend, samples, prompt).agrees(logits) for prompt, logits in together)
 
 
 def text_ids(config: PreTrainedConfig) -> torch.Tensor:
@@ -218,4 +236,9 @@ def head(backend: Backend) -> bool:
     return _difference(short.logits[0, :-1], expected) <= tolerance and is_same_loss
 
 
-SUBJECTS: dict[object, str] = {batches: "Batching", features: "Reusing features", cache: "Reusing the cache"}
+SUBJECTS: dict[object, str] = {
+    batches: "Batching",
+    features: "Reusing features",
+    cache: "Reusing the cache",
+    joined_caches: "Joining caches",
+}

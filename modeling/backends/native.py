@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import DynamicCache
 from transformers.utils import ModelOutput
 
 from ...processors.core.processor import MultimodalProcessor
@@ -13,6 +14,7 @@ from ..core.spans import encoder_output, features_of
 from ..layers.parts import part_of_each_weight, part_paths
 from ..quantization.plan import modules_to_quantize
 from .base import Backend
+from .caches import is_joinable
 from .features import ItemFeatures
 
 
@@ -56,6 +58,10 @@ class NativeBackend(Backend):
 
     def reuses_cache(self, processor: MultimodalProcessor, modalities: Collection[str]) -> bool:
         return not getattr(self.model, "compile_options", None)  # `torch.compile` needs a static cache.
+
+    def joins_caches(self, processor: MultimodalProcessor, modalities: Collection[str]) -> bool:
+        config = self.model.get_decoder().config
+        return self.reuses_cache(processor, modalities) and is_joinable(DynamicCache(config=config))
 
     def selects_labels(self) -> bool:
         return True

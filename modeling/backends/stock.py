@@ -125,6 +125,10 @@ class StockBackend(Backend):
     def reuses_cache(self, processor: MultimodalProcessor, modalities: Collection[str]) -> bool:
         return self._all_shown(checks.cache, processor, modalities)
 
+    def joins_caches(self, processor: MultimodalProcessor, modalities: Collection[str]) -> bool:
+        is_safe = self.reuses_cache(processor, modalities) and self.takes_batches(processor, modalities)
+        return is_safe and self._all_shown(checks.joined_caches, processor, modalities)
+
     def selects_labels(self) -> bool:
         if reads_whole_prompt(self.wrapper):  # PEFT's virtual tokens would move the positions.
             return False
@@ -211,16 +215,17 @@ class StockBackend(Backend):
             return super().generate(inputs, **kwargs)
 
     def _after_cache(
-        self, processor: MultimodalProcessor, prompt: TokenSequence, cache: Cache
-    ) -> tuple[int, dict[str, Any]]:
+        self, processor: MultimodalProcessor, prompts: Sequence[TokenSequence], cache: Cache
+    ) -> tuple[list[int], dict[str, Any]]:
         """The model takes only the new media. Left to itself, it would take the positions from its last call."""
         inputs: dict[str, Any] = {"cache": cache}
         if "position_ids" in inspect.signature(type(self.model).forward).parameters:
-            whole = self.placed(processor.collate([prompt], "left"))
+            whole = self.placed(processor.collate(prompts, "left"))
             with self._alone():  # The method is private, so `checks.cache` also shows that it still does this.
                 inputs["position_ids"] = self.model._prepare_position_ids_for_generation(whole.pop("input_ids"), whole)
-        cached = int(cache.get_seq_length())
-        return sum(extent.stop <= cached for extent in prompt.extents), inputs
+        uncached = max(len(prompt.ids) for prompt in prompts) - int(cache.get_seq_length())
+        ends = ((prompt.extents, len(prompt.ids) - uncached) for prompt in prompts)
+        return [sum(extent.stop <= end for extent in extents) for extents, end in ends], inputs
 
     def can_crop(self, cache: DynamicCache) -> bool:
         """Recurrent and convolution layers cannot go back either, although they may claim to."""

@@ -32,6 +32,18 @@ class CompiledDecoding(MultimodalForCausalLM):
             return not generation_config.disable_compile
         return super()._valid_auto_compile_criteria(model_kwargs, generation_config)  # type: ignore[misc]
 
+    def _prefill(self, *args: Any, **kwargs: Any) -> Any:
+        """A call whose cache lacks only the last token begins with a decoding step. So a pause changes no logit."""
+        input_ids, settings, inputs, *_ = args
+        is_step = inputs.get("cache") is not None and 0 < inputs["cache"].get_seq_length() == input_ids.shape[1] - 1
+        is_plain = (
+            settings.compile_config or settings.disable_compile or settings.is_assistant or settings.num_beams > 1
+        )
+        if not self.compiled_steps or not is_step or is_plain:
+            return super()._prefill(*args, **kwargs)
+        step = self.prepare_inputs_for_generation(input_ids, next_sequence_length=1, is_first_iteration=True, **inputs)
+        return self.compiled_steps(self)(**step, return_dict=True)
+
     def get_compiled_call(self, compile_config: CompileConfig | None = None) -> Callable[..., Any]:
         if self.compiled_steps and compile_config is None:
             return self.compiled_steps(self)

@@ -27,7 +27,8 @@ def assert_equals_plain(model, inputs, uses_kernel=True, **options):
     expected = model.generate(**copy.deepcopy(inputs), **WITH_LOGITS | options, disable_compile=True)
     with kernel_runs() as runs:
         actual = model.generate(**copy.deepcopy(inputs), **WITH_LOGITS | options)
-    assert runs.call_count == (len(actual.logits) - 1 if uses_kernel else 0)
+    has_prompt = "cache" not in inputs or inputs["input_ids"].shape[1] > inputs["cache"].get_seq_length() + 1
+    assert runs.call_count == (len(actual.logits) - has_prompt if uses_kernel else 0)
     assert_close(actual.logits, expected.logits)
     assert actual.sequences.equal(expected.sequences)
     return actual
