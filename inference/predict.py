@@ -12,6 +12,7 @@ from ..utils.checkpoint_files import without_nones
 from ..utils.defaults import BATCH_SIZE
 from ..utils.errors import InputError
 from .constraints import Schema, grammar_of
+from .feature_cache import FeatureCache
 from .prompts import encode_prompt, for_model, matching_processor, override_task
 from .request import FinishReason, Request
 from .runner import Runner
@@ -93,13 +94,14 @@ class Predictor:
         processor: MultimodalProcessor,
         batch_size: int,
         generate_kwargs: Mapping[str, object],
+        features: FeatureCache | None = None,
     ) -> None:
         kwargs = without_nones(generate_kwargs)
         if name := next((name for name in _NOT_PER_BATCH if name in kwargs), None):
             raise InputError(f"`{name}` does not go with batches. Use {_NOT_PER_BATCH[name]}.")
         if "generation_config" not in kwargs:
             kwargs["do_sample"] = asks_for_sampling(kwargs)
-        self.runner = Runner(model, for_model(processor, model), batch_size, kwargs)
+        self.runner = Runner(model, for_model(processor, model), batch_size, kwargs, features)
         self.grammar = grammar_of(processor.task.schema, processor.task.choices)
 
     def predict(self, examples: Iterable[tuple[str, Example | InputError]]) -> Iterator[Prediction]:

@@ -12,8 +12,11 @@ from ..loading.load import load_model
 from ..processors.core.processor import MultimodalProcessor
 from ..utils.distributed import has_accelerator, on_main, processes, say, with_progress
 from .checksums import Checksums
+from .feature_cache import FeatureCache
+from .feature_files import FeatureFiles
 from .predict import SORTED_BATCHES, Prediction, Predictor
 from .prediction_file import PredictionFile
+from .prompts import for_model
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,11 @@ class PredictionRun:
             on_main(file.truncate, done)
             return file
 
-        state = processes()
+        state, files = processes(), FeatureFiles.default()
         device_map = "auto" if state.num_processes == 1 else {"": state.device} if has_accelerator() else None
         model = load_model(self.model, self.dtype, self.quantize, device_map, compile=self.compile)
-        predictor = Predictor(model, self.processor, self.batch_size, self.generate_kwargs)
+        features = files and FeatureCache(model, for_model(self.processor, model), files=files)
+        predictor = Predictor(model, self.processor, self.batch_size, self.generate_kwargs, features)
         on_main(file.truncate, done)  # Only now, so that a model that fails to load costs no earlier predictions.
         predictions = with_progress(predict_together(predictor, examples, indices), "Predicting", len(indices))
         if state.is_main_process:

@@ -9,6 +9,7 @@ from ..data.checks import Selection
 from ..data.layouts import references_of
 from ..evaluation.baseline import best_constant
 from ..evaluation.metrics import evaluate, merit, score_reply
+from ..inference.feature_cache import FeatureCache
 from ..inference.predict import Predictor
 from ..inference.run import predict_together
 from ..loading.run_record import RunRecord
@@ -36,10 +37,10 @@ class Scorer:
         longest = max(len(self.processor.tokenizer.tokenize(text)) for texts in self.references for text in texts)
         self.max_new_tokens = self.max_new_tokens or 2 * longest + _SPARE_TOKENS
 
-    def __call__(self, model: PreTrainedModel) -> dict[str, float]:
+    def __call__(self, model: PreTrainedModel, features: FeatureCache | None) -> dict[str, float]:
         """The scores under the names that `Trainer` logs. All processes call this."""
         kwargs = {"max_new_tokens": self.max_new_tokens}
-        predictor = Predictor(model, self.processor, BATCH_SIZE, kwargs)
+        predictor = Predictor(model, self.processor, BATCH_SIZE, kwargs, features)
         predictions = [
             answer for _, answer in predict_together(predictor, self.held_out.examples, self.held_out.indices)
         ]
@@ -66,7 +67,7 @@ def best_step(history: Sequence[dict[str, float]], metrics: Sequence[str], steps
 
 def describe_score(record: RunRecord) -> str | None:
     """The sentences with which a finished run ends, or None if it was not scored."""
-    results, metric = record.results or {}, (record.settings["metrics"] or [""])[0]
+    results, metric = record.results or {}, (record.settings.get("metrics") or [""])[0]
     first, score, constant = (results.get(f"{prefix}_{metric}") for prefix in ("first_eval", "eval", "constant"))
     if score is None or constant is None:
         return None

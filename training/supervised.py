@@ -35,8 +35,10 @@ class RunTrainer(CachedTrainer):
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         output = super().evaluation_loop(*args, **kwargs)
         if self.scorer and output.metrics is not None and self.state.global_step >= self.first_scored_step:
+            inputs = self.feature_cache.inputs
+            features = self.feature_cache if inputs.frozen and not inputs.trained else None
             with self.accelerator.autocast():
-                output.metrics.update(self.scorer(self.accelerator.unwrap_model(self.model)))
+                output.metrics.update(self.scorer(self.accelerator.unwrap_model(self.model), features))
         return output
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:

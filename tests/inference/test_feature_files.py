@@ -6,11 +6,15 @@ from peft import get_peft_model
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from polyvlm import InputError, lora_config
+from polyvlm.cli.main import main
 from polyvlm.inference.feature_cache import FeatureCache
 from polyvlm.inference.feature_files import SIZE_VARIABLE, FeatureFiles
 from polyvlm.modeling.backends.features import ItemFeatures
+from polyvlm.modeling.backends.native import NativeBackend
+from polyvlm.modeling.smolvlm.vision import SmolVLMTower
 
-from ..helpers import assert_close, count_calls, image, user
+from ..helpers import assert_close, count_calls, image, pil_image, read_json, user
+from ..training.runs import chat, train, write_examples
 
 ENTRY = ItemFeatures.of({"image": BaseModelOutputWithPooling(pooler_output=[torch.ones(2**15)])})
 
@@ -94,3 +98,22 @@ def test_the_default_is_private_and_can_be_turned_off(tmp_path, monkeypatch):
     monkeypatch.setenv(SIZE_VARIABLE, "much")
     with pytest.raises(InputError, match="Give a number of GiB"):
         FeatureFiles.default()
+
+
+def test_the_commands_encode_each_image_once(checkpoints, tmp_path, monkeypatch):
+    """Training scores its checkpoint, `eval` runs two models, and then a second run trains on the same images."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(FeatureFiles, "default", lambda: FeatureFiles(tmp_path, 2**30))
+    encode, items = NativeBackend.encode, []
+    monkeypatch.setattr(NativeBackend, "encode", lambda self, new: items.extend(new) or encode(self, new))
+    for seed in range(3):
+        pil_image(30, 30, seed).save(f"{seed}.png")
+    write_examples("examples.jsonl", [chat("<image>?", images=[f"{seed}.png"]) for seed in range(3)])
+    model = checkpoints("smolvlm").folder
+    assert train(model, "first", "--eval-split 0.3") == 0
+    assert len(items) == 3
+
+    monkeypatch.setattr(SmolVLMTower, "forward", None)
+    assert main(["eval", "first", "examples.jsonl", "--out", "scores", "--max-new-tokens", "2"]) == 0
+    assert read_json(tmp_path / "scores/scores.json")["examples"] == 3
+    assert train(model, "second", "--seed 1") == 0
