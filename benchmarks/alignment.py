@@ -15,9 +15,10 @@ import torch
 
 import polyvlm
 from polyvlm.cli.main import main as command
-from polyvlm.training.demo import PROCESSOR_KWARGS, QUESTION, Question, load_digits
 from polyvlm.utils.defaults import DEFAULT_MODEL
 from tests.helpers import encode, user
+
+from .digits import PROCESSOR_KWARGS, QUESTION, Question, load_digits
 
 TUNED, ALIGNED, TEST, SAMPLES = 160, 128, 144, 2
 SEEDS, BATCH = (0, 1, 2), 16

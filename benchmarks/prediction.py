@@ -14,11 +14,11 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import polyvlm
-from polyvlm.training.demo import load_digits
 from polyvlm.utils.defaults import DEFAULT_MODEL
 from tests.helpers import Checkpoint, encode, pil_image, user
 from tests.tiny import TINY_MODELS
 
+from .digits import load_digits
 from .harness import HEADER, Work, compare
 
 SETTINGS: dict[str, Any] = {"max_new_tokens": 32, "min_new_tokens": 32, "do_sample": False}

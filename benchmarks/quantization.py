@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from polyvlm.loading.load import load_processor
 from polyvlm.modeling.compiled.choice import compile_decoding
-from polyvlm.training.demo import Question, ask
 
+from .digits import Question, ask
 from .tasks import TASKS
 
 WHOLE = ("float32", "float32, compiled", "bfloat16", "bfloat16, compiled")

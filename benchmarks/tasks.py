@@ -4,7 +4,7 @@ import random
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from polyvlm.training.demo import Question, load_digits
+from .digits import Question, load_digits
 
 
 class Task(NamedTuple):
@@ -19,7 +19,7 @@ class Task(NamedTuple):
 
 
 def digits() -> Task:
-    """The demo's handwritten digits."""
+    """scikit-learn's handwritten digits."""
     return Task(load_digits("train"), load_digits("validation"), 192)
 
 

@@ -18,9 +18,9 @@ import torch
 import polyvlm
 from polyvlm.cli.main import main as command
 from polyvlm.modeling.smolvlm.vision import SmolVLMTower
-from polyvlm.training.demo import Question, ask, write_dataset
 from polyvlm.utils.defaults import DEFAULT_MODEL
 
+from .digits import Question, ask, write_dataset
 from .tasks import TASKS
 
 

@@ -1,24 +1,26 @@
-"""`polyvlm demo`: fine-tune SmolVLM on handwritten digits, and print its score before and after."""
+"""`polyvlm demo`: from a table of drawn receipts to a filled workbook."""
 
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from ..utils.defaults import DEMO_SPLITS, DEMO_STEPS
-
-_TEST_DIGITS = len(DEMO_SPLITS["test"])
+_RECEIPTS = 120  # What two cores can afford.
 
 
 def demo(
-    out: Annotated[Path, Option(metavar="DIR", help="The folder for the model.")] = Path("polyvlm-demo"),
-    steps: Annotated[int, Option(min=1, help="The number of training steps, of 8 digits each.")] = DEMO_STEPS,
-    test_digits: Annotated[
-        int, Option(min=1, max=_TEST_DIGITS, help="How many unseen digits to score.")
-    ] = _TEST_DIGITS,
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the results.")] = Path("polyvlm-demo"),
+    receipts: Annotated[
+        int, Option(min=6, max=1000, help="How many receipts to draw. Half of them are for training.")
+    ] = _RECEIPTS,
+    steps: Annotated[int | None, Option(min=1, help="The number of training steps. Default: as in `train`.")] = None,
+    draw_only: Annotated[bool, Option("--draw-only", help="Only write the receipts and their tables to DIR.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier demo in DIR. Other files stay.")] = False,
 ) -> None:
-    """Teach SmolVLM to read digits in small tiles. After an interruption, the same command resumes."""
-    from .demo_run import run_demo
+    """Teach SmolVLM to fill a workbook from receipts. After an interruption, the same command resumes."""
+    from .demo_run import run_demo, write_receipts
 
-    run_demo(out, steps, test_digits, overwrite)
+    if draw_only:
+        write_receipts(out.expanduser(), receipts)
+    else:
+        run_demo(out.expanduser(), receipts, steps, overwrite)

@@ -9,15 +9,14 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pandas
 import pytest
 import sklearn
 from huggingface_hub import ModelCard
-from PIL import Image
 
-from polyvlm.training.demo import QUESTION, load_digits, write_dataset
 from polyvlm.utils.defaults import DEFAULT_MODEL
 
-from .helpers import ROOT
+from .helpers import ROOT, read_json
 
 SUBPACKAGES = "cli configs data evaluation hub_upload inference loading modeling processors serving training utils"
 
@@ -84,21 +83,21 @@ def test_the_readmes_command_and_the_demo_run_from_an_installed_copy(origin, sou
         assert "orange" in run(command, "chat", photo, *options, **installed).lower()
         return
 
-    demo = [command, "demo", "--out", "out", "--steps", "24", "--test-digits", "48"]
+    demo = [command, "demo", "--out", "out", "--steps", "10", "--receipts", "24"]
     with subprocess.Popen(
         demo, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, stdout=subprocess.PIPE
     ) as first:
-        next(line for line in first.stdout if line.startswith(b"step  7/24"))
+        next(line for line in first.stdout if line.startswith(b"step  3/10"))
         first.kill()
-    output = run(*demo, **installed)
-    before, after = map(int, re.findall(r"Accuracy \w+ training: [\d.]+% \((\d+) of 48", output))
-    assert before <= 10 < 20 <= after  # Guessing gives 5.
+    output, out = run(*demo, **installed), tmp_path / "out"
     assert ("Resuming from" in output, "logits match" in output) == (True, True)
-    card = ModelCard.load(tmp_path / "out/README.md")
+    scores = read_json(out / "scores/scores.json")
+    assert scores["json_fields"] > max(scores["base"]["json_fields"], scores["constant"]["json_fields"])
+    card = ModelCard.load(out / "README.md")
     assert (card.data.base_model, card.data.license) == (DEFAULT_MODEL, "apache-2.0")
-    assert f"eval accuracy: `{after / 48:.4g}`" in card.text
-    assert Image.open(tmp_path / "out/samples.png").width > 500
-    assert not list((tmp_path / "out").glob(".*"))
-    assert re.fullmatch(r"\d\n", run(command, "chat", "out", "out/digit.png", "--prompt", QUESTION, **installed))
-    data = write_dataset(load_digits("test")[:48], tmp_path / "test")
-    assert run(sys.executable, ROOT / "benchmarks/plain_accuracy.py", "out", data, cwd=tmp_path) == f"{after} of 48\n"
+    assert not list(out.glob(".*"))
+
+    run(command, "predict", "out", "out/new.csv", "--out", "again.xlsx", **installed)
+    tuned, shipped = (pandas.read_excel(path, dtype=str) for path in (out / "filled.xlsx", tmp_path / "again.xlsx"))
+    assert (tuned.filter(like="predicted_").shape, "needs_review" in tuned) == ((4, 4), True)
+    assert shipped.filter(like="predicted_").equals(tuned.filter(like="predicted_"))

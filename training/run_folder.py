@@ -4,7 +4,7 @@ import json
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -148,11 +148,6 @@ class RunFolder:
             write_json(self.path / _MEDIA, checked.checksums)
         if checked.held_out:
             write_json(self.path / _HELD_OUT, {"data": checked.held_out})
-
-    def add_results(self, results: dict[str, float]) -> None:
-        """Add to a finished run's `results`, which an export's card shows."""
-        if record := self._record():
-            replace(record, results={**(record.results or {}), **results}).write(self.path)
 
     def checked_data(self, earlier: RunRecord) -> CheckedData:
         """A run without a recorded task has no list of held-out examples, and it may have no checksums either."""

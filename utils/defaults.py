@@ -8,8 +8,6 @@ DEFAULT_MAX_NEW_TOKENS = 1024
 BATCH_SIZE, TRAINING_BATCH_SIZE = 16, 2
 METRIC_NAMES = ("exact", "choice", "anls", "wer", "cer", "json_fields", "f1")
 PARTS = ("language", "experts", "connector", "vision", "audio")
-DEMO_STEPS = 60  # What two cores can afford.
-DEMO_SPLITS = {"train": range(1200), "validation": range(1200, 1500), "test": range(1500, 1797)}
 
 
 class Precision(StrEnum):

@@ -71,7 +71,7 @@ def test_a_skipped_example_is_listed_without_the_credentials_of_its_url(model, e
     assert "secret" not in "".join(capsys.readouterr())
 
 
-@pytest.mark.parametrize("name", ["config.json", "digit.png", "README.md", "training.json"])
+@pytest.mark.parametrize("name", ["config.json", "train.csv", "filled.xlsx", "README.md", "training.json"])
 def test_the_demo_keeps_files_that_no_demo_wrote(name, capsys):
     Path("out").mkdir()
     Path("out", name).write_text("{}")

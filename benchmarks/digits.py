@@ -1,4 +1,4 @@
-"""The task of `polyvlm demo`: scikit-learn's handwritten digits as a dataset, and a model's answers about them."""
+"""scikit-learn's handwritten digits as a dataset, and a model's answers to questions about images."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -7,18 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
+from sklearn import datasets
 from transformers import PreTrainedModel
 
-from ..inference.predict import predict
-from ..processors.core.processor import MultimodalProcessor
-from ..utils.defaults import DEFAULT_MODEL, DEMO_SPLITS
-from ..utils.errors import InputError
-from .run_folder import RunFolder
-from .settings import Settings
+from polyvlm import InputError, predict
+from polyvlm.processors.core.processor import MultimodalProcessor
 
 QUESTION = "Which digit is this?"
-# The parts were chosen on the validation split. The tile is small so that two cores suffice.
-PARTS = ["language", "connector", "vision"]
+SPLITS = {"train": range(1200), "validation": range(1200, 1500), "test": range(1500, 1797)}
+# The tile is small so that two cores suffice. The released model cannot read it, which leaves something to learn.
 PROCESSOR_KWARGS = {"do_image_splitting": False, "size": {"longest_edge": 192}, "max_image_size": {"longest_edge": 192}}
 _DIGIT_SIZE, _MARGIN = 32, 48  # Enlarged further, a digit is a blur that the tower reads worse.
 _DARKEST = 16  # The data's value for full ink.
@@ -37,14 +34,10 @@ class Question(NamedTuple):
 
 
 def load_digits(split: str) -> list[Question]:
-    """The digits of one of `DEMO_SPLITS`, as dark ink on white."""
-    try:
-        from sklearn import datasets
-    except ImportError:
-        raise InputError("the demo needs scikit-learn. Install polyvlm with its extra `demo`.") from None
+    """The digits of one of `SPLITS`, as dark ink on white."""
     data = datasets.load_digits()
     questions = []
-    for index in DEMO_SPLITS[split]:
+    for index in SPLITS[split]:
         grey = Image.fromarray(np.rint(255 * (1 - data.images[index] / _DARKEST)).astype(np.uint8))
         image = ImageOps.expand(grey.resize((_DIGIT_SIZE,) * 2, Image.Resampling.BICUBIC), _MARGIN, "white")
         questions.append(Question(image, QUESTION, str(data.target[index])))
@@ -62,20 +55,6 @@ def write_dataset(questions: Sequence[Question], folder: Path) -> Path:
     return folder / "data.jsonl"
 
 
-def train(folder: Path, steps: int) -> RunFolder:
-    """Do what `polyvlm train` does with the training split, in `folder`. An interrupted run resumes."""
-    # These import `Trainer`, which takes seconds that other users of this module need not wait.
-    from .plan import RunData
-    from .run import Run
-
-    settings = Settings(
-        DEFAULT_MODEL, parts=PARTS, max_steps=steps, batch_size=8, accumulate=1, processor_kwargs=PROCESSOR_KWARGS
-    )
-    run = Run(settings, folder / f"run-{steps}", keep=1)
-    run.execute(RunData(write_dataset(load_digits("train"), folder / "digits")))
-    return run.folder
-
-
 def ask(
     model: PreTrainedModel,
     processor: MultimodalProcessor,
@@ -88,18 +67,3 @@ def ask(
         if prediction.text is None:
             raise InputError(prediction.error)
         yield prediction.text.strip()
-
-
-def save_sheet(questions: Sequence[Question], replies: Sequence[str], path: Path) -> None:
-    """An image of the first digits, each over the model's reply: green if right, red if wrong."""
-    from matplotlib.figure import Figure
-
-    figure = Figure((9, 4.2), layout="constrained")
-    figure.suptitle("The model's answers on digits that it has not seen in training")
-    for place, question, reply in zip(range(1, 25), questions, replies, strict=False):
-        right = question.is_answered_by(reply)
-        text = reply if right else f"{' '.join(reply.split())[:4]} (is {question.answer})"
-        axes = figure.add_subplot(3, 8, place, xticks=[], yticks=[])
-        axes.imshow(question.image, cmap="gray")
-        axes.set_xlabel(text, color="darkgreen" if right else "red", parse_math=False)
-    figure.savefig(path)
