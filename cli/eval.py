@@ -1,5 +1,6 @@
 """`polyvlm eval`: a model's scores on a dataset, beside its base model's."""
 
+import math
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +8,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from ..utils.defaults import BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS, METRIC_NAMES, Precision
+from ..utils.errors import InputError
 from . import options
 from .inputs import Inputs, with_inputs
 
@@ -41,6 +43,8 @@ def evaluate(
     from ..inference.run import PredictionRun
     from ..utils.distributed import joined_processes, say
 
+    if math.isnan(review_below or 0):
+        raise InputError("--review-below is not a number. Give one from 0 to 1.")
     metrics, out = parse_metrics(metric) if metric else [], out.expanduser()
     processor = inputs.load_processor()
     generate_kwargs = {"max_new_tokens": max_new_tokens, **options.sampling(0)}

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import starmap
 
+from ..inference.prediction_file import Line
+from ..inference.review import needs_review
 from .baseline import best_constant
 from .choices import names_no_choice
 from .classes import ClassScores, Confusion, class_scores, confusion_matrix
@@ -119,13 +121,12 @@ class Scoring:
         rows, fields, metric = [], [], self.metrics[0]
         for row, outcome in enumerate(outcomes):
             line, results = outcome.lines[side], outcome.fields[side]
-            confidences = line.get("field_confidence") or {}
-            fields += [Judged(row, confidences.get(name), result.is_right) for name, result in results.items()]
+            fields += [Judged(row, _confidence(line, name), result.is_right) for name, result in results.items()]
             if results:
                 is_right = all(result.is_right for result in results.values())
             else:
                 is_right = outcome.scores[side][metric].value == (0 if metric in ERROR_RATES else 1)
-            rows.append(Judged(row, line.get("confidence"), is_right))
+            rows.append(Judged(row, _confidence(line), is_right))
         return {"rows": rows, "fields": fields}
 
     def _constant_scores(self, outcomes: Sequence[Outcome]) -> ConstantScores:
@@ -136,6 +137,13 @@ class Scoring:
         if answer := answers.get("json_fields"):
             fields = field_accuracy([compare_fields(answer, texts, self.normalize) for texts in references])
         return ConstantScores(answers, {name: score for name, (_, score) in best.items()}, fields)
+
+
+def _confidence(line: Line, name: str | None = None) -> float | None:
+    """The confidence of a reply or of its field `name`, or None if `predict` would mark it at any threshold."""
+    if needs_review(line, 0, name):
+        return None
+    return line["confidence"] if name is None else line["field_confidence"][name]
 
 
 def _column(outcomes: Sequence[Outcome], side: int, metric: str) -> list[Score]:

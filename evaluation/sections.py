@@ -57,7 +57,7 @@ def sections(scores: Scores, largest_matrix: int) -> Iterator[Section]:
     for unit, review in model.review.items():
         yield _review(unit, review, model)
     if not model.review:
-        yield Section("Review", notes=["The replies have no confidence, so no threshold can be chosen or checked."])
+        yield Section("Review", notes=["No complete reply has a confidence, so there is no threshold to choose."])
 
 
 def _fields(scores: Scores) -> Section:
@@ -117,7 +117,7 @@ def _review(unit: str, review: Review, model: ModelScores) -> Section:
         rule = "all its fields are" if model.fields else f"its {next(iter(model.metrics))} score is perfect"
         notes.append(f"A row is right if {rule}.")
     if missing := review.total - review.thresholds[0].passed:
-        notes.append(f"{missing:,} {unit} have no confidence, so they never pass.")
+        notes.append(f"{unit.capitalize()} that are cut off or have no confidence, and so never pass: {missing:,}.")
     if review.auroc is not None:
         notes.append(f"Confidence tells right {unit} from wrong ones with an AUROC of {review.auroc:.3f}.")
     if review.lowest:

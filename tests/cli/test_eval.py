@@ -2,6 +2,7 @@ import base64
 import io
 import json
 import re
+import shutil
 from collections import Counter
 from html.parser import HTMLParser
 from pathlib import Path
@@ -134,12 +135,24 @@ def test_each_field_and_what_passes_without_review(minicpm, table, capsys):
     for text in (printed, " ".join(page.texts)):
         assert re.search(r"<b> +60.0% +20.0%", text)
         assert "give --review-below 0.612 to predict. Then 5 of 10 fields pass (50%), and 100.0%" in text
-        assert "2 fields have no confidence" in text
+        assert "Fields that are cut off or have no confidence, and so never pass: 2." in text
     marked = [text.partition(",")[0] for text in page.texts if "(wrong)" in text]
     assert marked == ["shop (wrong)", "<b> (wrong)", "<b> (wrong)"]
     assert Counter(tag for tag, _ in page.tags if tag in ("svg", "b", "i")) == {"svg": 2}
     assert "higher is better" in page.texts
+
     assert rescore(minicpm.folder, lines, "--fields", "shop,<b>", "--normalize")["fields"] == {"shop": 1, "<b>": 0.6}
+
+
+def test_what_passes_is_what_predict_leaves_unmarked(minicpm):
+    lines = [{"prediction": "no", "confidence": value} for value in (0.7, 0.69999, 0.9, 0.9)] + [{"prediction": "no"}]
+    lines[3]["finish_reason"] = "length"
+    checked = rescore(minicpm.folder, lines, "--review-below", "0.7")["review"]["rows"]["checked"]
+    shutil.copy("out/predictions.jsonl", "marked.jsonl")
+    predict = ["predict", str(minicpm.folder), "t.csv", "--out", "marked.jsonl", "--max-new-tokens", "6"]
+    assert main([*predict, "--review-below", "0.7"]) == 0
+    assert [line["index"] for line in read_lines("marked.jsonl") if not line["needs_review"]] == [0, 2]
+    assert (checked["passed"], checked["accuracy"]) == (2, 1)
 
 
 def test_a_classifier_that_always_gives_one_class(minicpm, table, capsys):
@@ -153,7 +166,7 @@ def test_a_classifier_that_always_gives_one_class(minicpm, table, capsys):
         'Always answering "no" scores exact 0.6000 and f1 0.3750.\nBy exact and f1, the model is no better' in printed
     )
     assert re.search(r"no +yes\n +no +3 +0\n +yes +2 +0\n", printed)
-    assert ("review" not in scores, "The replies have no confidence" in printed) == (True, True)
+    assert ("review" not in scores, "No complete reply has a confidence" in printed) == (True, True)
 
 
 def test_many_classes_are_listed_worst_first(minicpm, capsys):
