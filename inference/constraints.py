@@ -1,7 +1,7 @@
 """Keeping a reply to a JSON schema, or to one of some labels, with llguidance."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from transformers import LogitsProcessor
 from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.replies import common_length
 from ..utils.errors import InputError
+from .schema_trial import find_problem
 from .vocabulary import drops_first_space, vocabulary_of
 
 Schema = Mapping[str, object] | type  # The second is a pydantic model.
@@ -18,8 +19,6 @@ Schema = Mapping[str, object] | type  # The second is a pydantic model.
 # With unlimited white space, a small model may never write anything else.
 _WHITE_SPACE = {"whitespace_pattern": r"[ \n\t]{1,40}"}
 _KEYWORDS = {"type", "properties", "items", "prefixItems", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
-# llguidance follows references by recursion, and some thousand levels overflow its stack, which ends the process.
-_MAX_DEPTH = 1000
 
 
 def schema_dict(schema: Schema | None) -> Any:
@@ -38,37 +37,29 @@ def grammar_of(schema: Schema | None, choices: Sequence[str] | None) -> str | No
     if schema is None:
         return None
     content = schema_dict(schema)
-    if not isinstance(content, Mapping) or (content and _KEYWORDS.isdisjoint(content)):
+    return checked(json_rule(content), {"": content})
+
+
+def json_rule(schema: object) -> str:
+    """The part of a Lark rule for the JSON that follows `schema`. It is not `checked` yet."""
+    if not isinstance(schema, Mapping) or (schema and _KEYWORDS.isdisjoint(schema)):
         raise InputError(
             "the schema has no `type`, so it would allow any reply. Give a pydantic model, or a JSON schema such as "
             '{"type": "object", "properties": {"total": {"type": "number"}}}.'
         )
     try:
-        grammar = f"%json {json.dumps({'x-guidance': _WHITE_SPACE, **content}, allow_nan=False)}"
+        return f"%json {json.dumps({'x-guidance': _WHITE_SPACE, **schema}, allow_nan=False)}"
     except (TypeError, ValueError) as error:
         raise InputError(f"the schema is not JSON ({error}). Write types as text, such as 'string'.") from None
-    deepest = dict(sorted(_references(content)))
-    if sum(deepest.values()) > _MAX_DEPTH:
-        raise InputError(
-            f"the schema's {len(deepest):,} different `$ref`s could nest more than {_MAX_DEPTH:,} levels deep. "
-            "Use fewer definitions."
-        )
-    if problem := LLMatcher.validate_grammar(f"start: {grammar}"):
-        cause = problem.partition("\n   1 | ")[0].split("schema: ", 1)[-1]  # Without the grammar that it quotes.
-        words = [word for word in cause.split() if word.strip("^")]
-        raise InputError(f"the schema cannot be enforced ({' '.join(words)}). Correct that, or leave it out.")
+    except RecursionError:
+        raise InputError("the schema is nested too deeply. Simplify it.") from None
+
+
+def checked(grammar: str, schemas: Mapping[str, Mapping[str, object]]) -> str:
+    """Return `grammar`, or refuse it if it cannot be enforced. `schemas` are those of its `json_rule`s, by name."""
+    if problem := find_problem(grammar, {name: dict(schema) for name, schema in schemas.items()}):
+        raise InputError(f"the schema cannot be enforced ({problem}). Correct that, or leave it out.")
     return grammar
-
-
-def _references(value: object, depth: int = 1) -> Iterator[tuple[str, int]]:
-    """The target of each `$ref`, and how deep in the schema it stands."""
-    if isinstance(value, Mapping):
-        if isinstance(value.get("$ref"), str):
-            yield value["$ref"], depth
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _references(item, depth + 1)
 
 
 class GrammarProcessor(LogitsProcessor):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator
+from dataclasses import asdict, replace
 from uuid import uuid4
 
 from fastapi import FastAPI, Request, Response
@@ -14,7 +15,8 @@ from starlette.requests import ClientDisconnect
 
 from .engine import Engine
 from .guard import error_response
-from .job import Job
+from .job import Job, as_refusal
+from .reply import choice_pieces, whole_choice
 from .request import ChatRequest
 from .settings import Refusal
 
@@ -33,15 +35,17 @@ def create_api(engine: Engine) -> FastAPI:
     async def health() -> dict[str, str | int]:
         return {"status": "ok", **engine.counts()}
 
-    def entry(name: str) -> dict[str, str | int]:
-        return {"id": name, "object": "model", "created": started, "owned_by": "polyvlm"}
+    def entry(name: str) -> dict[str, object]:
+        """With the `task`, a client such as `polyvlm eval` can read a table as the model needs it."""
+        task = asdict(replace(engine.processors[name].task, checkpoint_options={}))
+        return {"id": name, "object": "model", "created": started, "owned_by": "polyvlm", "task": task}
 
     @app.get("/v1/models")
     async def models() -> dict[str, object]:
         return {"object": "list", "data": list(map(entry, engine.processors))}
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> dict[str, str | int]:
+    async def model(name: str) -> dict[str, object]:
         if name not in engine.processors:
             raise Refusal(404, "there is no model of that name. GET /v1/models lists them.", "model_not_found")
         return entry(name)
@@ -54,11 +58,10 @@ def create_api(engine: Engine) -> FastAPI:
             await engine.start(job, request)
             head: dict[str, object] = {"id": f"chatcmpl-{uuid4().hex}", "created": int(time.time()), "model": job.model}
             if request.stream:
-                events = _events(job, head, bool(request.stream_options.include_usage))
+                events = _events(job, request, head)
                 ending = BackgroundTask(_finish, job, watcher)
                 return StreamingResponse(events, 200, {"Cache-Control": "no-cache"}, "text/event-stream", ending)
-            message = {"role": "assistant", "content": "".join([piece async for piece in job.pieces()])}
-            choice = {"index": 0, "message": message, "finish_reason": job.request.finish_reason}
+            choice = whole_choice([choice async for choice in choice_pieces(job, request)])
             return JSONResponse(head | {"object": "chat.completion", "choices": [choice], "usage": job.usage()})
 
     @app.api_route("/v1/{path:path}", methods=["GET", "POST", "PUT", "DELETE"])
@@ -91,22 +94,17 @@ async def _finish(job: Job, watcher: asyncio.Task[None]) -> None:
     watcher.cancel()
 
 
-async def _events(job: Job, head: dict[str, object], include_usage: bool) -> AsyncIterator[str]:
+async def _events(job: Job, request: ChatRequest, head: dict[str, object]) -> AsyncIterator[str]:
     def event(content: object) -> str:
         return f"data: {json.dumps(content)}\n\n"
 
-    def chunk(delta: dict[str, str], finish_reason: str | None = None) -> str:
-        return event(head | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]})
-
     head = head | {"object": "chat.completion.chunk"}
-    yield chunk({"role": "assistant", "content": ""})
     try:
-        async for piece in job.pieces():
-            yield chunk({"content": piece})
-    except Refusal as refusal:
-        yield event(refusal.body)
+        async for choice in choice_pieces(job, request):
+            yield event(head | {"choices": [choice]})
+    except Exception as error:
+        yield event(as_refusal(error).body)
         return
-    yield chunk({}, job.request.finish_reason)
-    if include_usage:
+    if request.stream_options.include_usage:
         yield event(head | {"choices": [], "usage": job.usage()})
     yield "data: [DONE]\n\n"

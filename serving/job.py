@@ -1,33 +1,39 @@
 """One request between the event loop, which reads its reply, and the thread that generates it."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 from logging import getLogger
 
 from ..inference.request import Request
 from ..utils.errors import InputError
+from .formats import ReplyFormat
 from .settings import Refusal
+
+_Event = tuple[str, int] | Refusal | None
 
 
 class Job:
-    """It holds a place in the queue before the request has been read. `Engine.start` sets `model` and `request`."""
+    """It holds a place in the queue before the request has been read. `Engine.start` sets the attributes below."""
 
     model: str
     request: Request
+    format: ReplyFormat
 
     def __init__(self) -> None:
         self.done = False
+        self.tokens_read = 0  # How many tokens the reply had when the last of its `pieces` so far was written.
         self._loop = asyncio.get_running_loop()
-        self._events: asyncio.Queue[str | Refusal | None] = asyncio.Queue()
+        self._events: asyncio.Queue[_Event] = asyncio.Queue()
 
-    async def pieces(self) -> AsyncIterator[str]:
+    async def pieces(self) -> AsyncGenerator[str, None]:
         """The reply while it is written. A reader that leaves ends the generation."""
         try:
             while (event := await self._events.get()) is not None:
                 if isinstance(event, Refusal):
                     raise event
-                yield event
+                piece, self.tokens_read = event
+                yield piece
         finally:
             self.cancel()
 
@@ -38,7 +44,10 @@ class Job:
     def on_text(self, piece: str | None) -> None:
         """The runner's thread calls this with each piece, and with None at the end."""
         self.done |= piece is None
-        self._put(as_refusal(self.request.error) if self.request.error else piece)
+        if self.request.error:
+            self._put(as_refusal(self.request.error))
+        else:
+            self._put(None if piece is None else (piece, len(self.request.ids)))
 
     def refuse(self, refusal: Refusal) -> None:
         if not self.done:
@@ -50,7 +59,7 @@ class Job:
         if hasattr(self, "request"):
             self.request.cancel()
 
-    def _put(self, event: str | Refusal | None) -> None:
+    def _put(self, event: _Event) -> None:
         with suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 

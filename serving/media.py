@@ -7,13 +7,14 @@ from urllib.request import BaseHandler, Request, build_opener, url2pathname
 from ..processors.core.messages import Message
 from ..processors.media.download import download
 from ..processors.media.sources import open_source
+from ..utils.checkpoint_files import without_nones
 from ..utils.errors import InputError, located
 from .request import AudioPart, ChatRequest, FilePart, ImagePart, Part, TextPart, VideoPart
 from .settings import ServerSettings
 
 
 def read_messages(request: ChatRequest, settings: ServerSettings) -> list[Message]:
-    """Media that the request names counts towards its size."""
+    """Media that the request names counts towards its size. An image of low detail gets the key `detail`."""
     size = 0
 
     def read(part: Part) -> str | dict[str, object]:
@@ -25,13 +26,16 @@ def read_messages(request: ChatRequest, settings: ServerSettings) -> list[Messag
         for piece in _pieces(url, settings):
             settings.check_size(size := size + len(piece))
             content += piece
-        return {"type": kind, kind: bytes(content)} | ({"pages": part.file.pages} if isinstance(part, FilePart) else {})
+        pages = part.file.pages if isinstance(part, FilePart) else None
+        detail = "low" if isinstance(part, ImagePart) and part.image_url.detail == "low" else None
+        return without_nones({"type": kind, kind: bytes(content), "pages": pages, "detail": detail})
 
     messages = []
     for index, message in enumerate(request.messages):
         with located(f"message {index}"):
             role = message.role.replace("developer", "system")
-            messages.append({"role": role, "content": list(map(read, message.content))})
+            fields = message.model_dump(exclude_none=True, exclude={"content"})
+            messages.append(fields | {"role": role, "content": list(map(read, message.content)) or [""]})
     return messages
 
 

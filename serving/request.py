@@ -1,20 +1,40 @@
 """The body of a request to `/v1/chat/completions`. A field that would change the reply is used or refused."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Collection
+from difflib import get_close_matches
+from functools import lru_cache
+from logging import getLogger
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 
+from ..processors.core.messages import LISTED_KEYS
 from ..utils.errors import InputError
 from .settings import Refusal
 
-# These do not bear on the reply.
-_IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"}
+_MOST_FIELDS = 100  # In one object.
+# OpenAI's fields that do not bear on the reply. Others that the server does not know are left out with a warning.
+_IGNORED = ("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prediction")
+_IGNORED_IN_MESSAGES = ("name", "parsed", "refusal", "annotations", "id")
 # These are taken only with a value that asks for nothing.
-_NEUTRAL = {"n": 1, "logprobs": False, "top_logprobs": 0, "logit_bias": {}, "tools": [], "modalities": ["text"]}
+_NEUTRAL = {"n": 1, "best_of": 1, "modalities": ["text"], "repeat_penalty": 1, "length_penalty": 1, "num_beams": 1}
+# The fields of OpenAI, vLLM, llama.cpp and transformers that would change the reply. They must be empty, 0 or false.
+_UNSUPPORTED = (
+    *("logit_bias", "audio", "functions", "function_call", "web_search_options", "documents", "chat_template"),
+    *("guided_json", "guided_choice", "guided_regex", "guided_grammar", "grammar", "json_schema", "format"),
+    *("use_beam_search", "min_tokens", "ignore_eos", "stop_token_ids", "bad_words", "allowed_token_ids", "echo"),
+    *("continue_final_message", "truncate_prompt_tokens", "prompt_logprobs", "mirostat", "dry_multiplier", "top_a"),
+    *("max_new_tokens", "max_output_tokens", "n_predict", "generation_config", "options", "system", "prompt"),
+    *LISTED_KEYS,
+)
 
 
 class _Url(BaseModel):
     url: str
+
+
+class _ImageUrl(_Url):
+    detail: Literal["auto", "low", "high", "original"] | None = None
 
 
 class _Audio(BaseModel):
@@ -33,7 +53,7 @@ class TextPart(BaseModel):
 
 class ImagePart(BaseModel):
     type: Literal["image_url"]
-    image_url: _Url
+    image_url: _ImageUrl
 
 
 class VideoPart(BaseModel):
@@ -55,31 +75,101 @@ Part = Annotated[TextPart | ImagePart | VideoPart | AudioPart | FilePart, Field(
 
 
 class _Body(BaseModel, extra="forbid", allow_inf_nan=False):
+    """A field that is null counts as absent."""
+
     @model_validator(mode="before")
     @classmethod
     def _without_unset(cls, fields: object) -> object:
         if not isinstance(fields, dict):
             return fields
+        if len(fields) > _MOST_FIELDS:
+            raise ValueError(f"it has more than {_MOST_FIELDS} fields")
         return {key: value for key, value in fields.items() if value is not None and cls._matters(key, value)}
 
-    @staticmethod
-    def _matters(key: str, value: object) -> bool:
+    @classmethod
+    def _matters(cls, key: str, value: object) -> bool:
         return True
 
 
-class RequestMessage(_Body):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: list[Part] = Field(min_length=1, fail_fast=True)
+class _OpenBody(_Body):
+    """Clients send fields of their own. Only one that would change the reply, or that is misspelled, is refused."""
+
+    ignored: ClassVar[Collection[str]] = ()
+
+    @classmethod
+    def _matters(cls, key: str, value: object) -> bool:
+        if key in cls.model_fields or key in cls.ignored:
+            return key in cls.model_fields
+        if key in _NEUTRAL or key in _UNSUPPORTED:
+            return value != _NEUTRAL[key] if key in _NEUTRAL else bool(value)
+        if known := get_close_matches(key[:100].lower(), cls.model_fields, 1, cutoff=0.85):
+            raise ValueError(f"the field `{key[:100]}` is unknown, and looks like `{known[0]}`")
+        _warn_once(key[:100])
+        return False
+
+
+@lru_cache(maxsize=1024)
+def _warn_once(field: str) -> None:
+    getLogger("polyvlm").warning("A request has the unknown field %r, which is ignored.", field)
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str = "{}"  # JSON, as the model wrote it.
+
+
+class ToolCall(BaseModel):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class RequestMessage(_OpenBody):
+    ignored = _IGNORED_IN_MESSAGES
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: list[Part] = Field([], fail_fast=True)
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_call_id: str | None = None
 
     @field_validator("content", mode="before")
     @classmethod
     def _as_parts(cls, content: object) -> object:
         return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
-    @staticmethod
-    def _matters(key: str, value: object) -> bool:
-        # `parsed` repeats the content, in the message that the `openai` client's `parse` returns.
-        return key not in ("name", "parsed") and (key == "content" or value != [])
+    @model_validator(mode="after")
+    def _check_role(self) -> Self:
+        if not self.content and self.role not in ("assistant", "tool"):
+            raise ValueError("it has no `content`")
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only the assistant's messages have `tool_calls`")
+        return self
+
+
+class _FunctionName(BaseModel):
+    name: str = Field(pattern=r"^[\w.:-]{1,128}$")
+
+
+class Function(_FunctionName):
+    description: str | None = None
+    parameters: dict[str, object] | None = None
+
+
+class Tool(BaseModel):
+    type: Literal["function"]
+    function: Function
+
+
+class NamedChoice(BaseModel):
+    type: Literal["function"]
+    function: _FunctionName
+
+
+class _StructuredOutputs(_Body):
+    """This is vLLM's field, since OpenAI's API cannot keep a reply to one of some labels."""
+
+    choice: list[Annotated[str, Field(min_length=1, max_length=1000)]] = Field(min_length=1, max_length=1000)
 
 
 class _JsonSchema(BaseModel):
@@ -106,7 +196,9 @@ class _TemplateOptions(_Body):
     enable_thinking: bool | None = None
 
 
-class ChatRequest(_Body):
+class ChatRequest(_OpenBody):
+    ignored = _IGNORED
+
     messages: list[RequestMessage] = Field(min_length=1, fail_fast=True)
     model: str = ""
     stream: bool = False
@@ -117,24 +209,34 @@ class ChatRequest(_Body):
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1)
+    min_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = None
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.1, le=10)
     response_format: _ResponseFormat | None = None  # None leaves it to the task.
+    structured_outputs: _StructuredOutputs | None = None
+    tools: list[Tool] = Field([], max_length=128)
+    tool_choice: NamedChoice | Literal["auto", "none", "required"] = "auto"
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+    reasoning_effort: str | None = None
     chat_template_kwargs: _TemplateOptions = _TemplateOptions()
+    mm_processor_kwargs: dict[str, object] = {}  # vLLM's name for the processor's options.
 
     @field_validator("stop", mode="before")
     @classmethod
     def _as_list(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop
 
-    @staticmethod
-    def _matters(key: str, value: object) -> bool:
-        is_neutral = (key in _NEUTRAL and value == _NEUTRAL[key]) or (
-            key == "tool_choice" and value in ("none", "auto")
-        )
-        return key not in _IGNORED and not is_neutral
+    @model_validator(mode="after")
+    def _check_pairs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("`top_logprobs` needs `logprobs` to be true")
+        if self.structured_outputs and self.response_format and self.response_format.type != "text":
+            raise ValueError("`structured_outputs` does not go with `response_format`")
+        return self
 
     @classmethod
     def parse(cls, body: bytes | dict[str, object]) -> Self:
@@ -143,5 +245,6 @@ class ChatRequest(_Body):
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             place = ".".join(map(str, first["loc"]))[:200]
-            cause = "this server does not support it" if first["type"] == "extra_forbidden" else first["msg"][:300]
+            cause = first["msg"].removeprefix("Value error, ")[:300]
+            cause = "this server does not support it" if first["type"] == "extra_forbidden" else cause
             raise Refusal(400, f"{f'`{place}`' if place else 'the body'}: {cause}.", param=place or None) from None

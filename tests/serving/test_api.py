@@ -138,6 +138,56 @@ def test_the_tasks_choices_hold_unless_a_request_names_a_format(minicpm, tmp_pat
         assert text(client, "Hi") == "cat" != text(client, "Hi", response_format={"type": "text"})
 
 
+def test_logprobs_are_those_of_a_forward_pass(client, minicpm):
+    inputs = minicpm.inputs([user("Hi")])
+    output = minicpm.model.generate(**inputs, **SIX, output_logits=True, return_dict_in_generate=True)
+    expected = torch.cat(output.logits).log_softmax(-1).topk(3).values
+    choice = ask(client, "Hi", logprobs=True, top_logprobs=3).choices[0]
+    tokens = choice.logprobs.content
+    torch.testing.assert_close(torch.tensor([[top.logprob for top in t.top_logprobs] for t in tokens]), expected)
+    assert [token.logprob for token in tokens] == [token.top_logprobs[0].logprob for token in tokens]
+    assert b"".join(bytes(token.bytes) for token in tokens).decode(errors="replace") == choice.message.content
+    chunks = [chunk.choices[0] for chunk in ask(client, "Hi", logprobs=True, top_logprobs=3, stream=True)]
+    streamed = [token for chunk in chunks[1:] for token in chunk.logprobs.content]
+    assert [token.bytes for token in streamed] == [token.bytes for token in tokens]
+    assert [token.logprob for token in streamed] == pytest.approx([token.logprob for token in tokens], abs=1e-4)
+    assert chunks[-1].confidence == pytest.approx(choice.confidence, rel=1e-3)
+    assert ask(client, "Hi").choices[0].logprobs is None
+
+
+def test_max_tokens_is_cut_to_the_limit_and_to_the_context(minicpm, tmp_path):
+    folder = shutil.copytree(minicpm.folder, tmp_path / "model")
+    context = minicpm.inputs([user("Hi, who are you?")])["input_ids"].shape[1] + 2
+    config = json.loads((folder / "config.json").read_text()) | {"max_position_embeddings": context}
+    (folder / "config.json").write_text(json.dumps(config))
+    with serving(folder, max_tokens=4) as client:
+        answers = [ask(client, question, max_tokens=10**9) for question in ("Hi", "Hi, who are you?")]
+        with pytest.raises(openai.BadRequestError, match="no room for a reply"):
+            ask(client, "Hi, who are you? And who am I?")
+    assert [(a.usage.completion_tokens, a.choices[0].finish_reason) for a in answers] == [(4, "length"), (2, "length")]
+
+
+def test_fields_that_do_not_bear_on_the_reply_are_ignored(client):
+    extra = {"keep_alive": "5m", "trace": {"id": 1}, "logit_bias": {}, "ignore_eos": False, "repeat_penalty": 1.0}
+    messages = [{"role": "user", "content": "Hi", "cache_control": {"type": "ephemeral"}}]
+    assert text(client, None, messages=messages, extra_body=extra, verbosity="low") == text(client, "Hi")
+
+
+def test_a_request_sets_choices_and_how_an_image_is_tiled(checkpoints):
+    tiny = checkpoints("smolvlm")
+    high, low = about(png()), about(png())
+    low[0]["image_url"]["detail"] = "low"
+    one_tile = {"do_image_splitting": False}
+    expected = Chat(tiny.model, tiny.processor, **one_tile).send(
+        [{"type": "image", "image": png()}, "What is this?"], **SIX
+    )
+    with serving(tiny.folder) as client:
+        answers = [ask(client, low), ask(client, high, extra_body={"mm_processor_kwargs": one_tile}), ask(client, high)]
+        assert text(client, "Hi", extra_body={"structured_outputs": {"choice": ["a b"]}}) == "a b"
+    assert [answer.choices[0].message.content for answer in answers[:2]] == [expected] * 2
+    assert answers[0].usage.prompt_tokens == answers[1].usage.prompt_tokens < answers[2].usage.prompt_tokens
+
+
 def test_a_file_part_is_its_pages(client, minicpm):
     pil_image(40, 30, 1).save(file := io.BytesIO(), "PDF", save_all=True, append_images=[pil_image(40, 30, 2)])
     pages = [{"type": "image", "image": page} for page in polyvlm.load_document(file.getvalue())]
@@ -215,10 +265,13 @@ def test_a_client_that_leaves_ends_its_generation(client, stream):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"max_tokens": 4097}, "allows 4,096"),
         ({"max_completion_tokens": 0}, "max_completion_tokens"),
         ({"n": 2}, "`n`: this server does not support it"),
-        ({"tools": [{"type": "function"}]}, "`tools`"),
+        ({"tools": [{"type": "function"}]}, "`tools.0.function`"),
+        ({"logit_bias": {"1": 5}}, "`logit_bias`: this server does not support it"),
+        ({"extra_body": {"temprature": 1}}, "looks like `temperature`"),
+        ({"top_logprobs": 2}, "needs `logprobs`"),
+        ({"extra_body": {"mm_processor_kwargs": {"chat_template": "x"}}}, "`chat_template` is unknown"),
         ({"temperature": 3}, "temperature"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user", "content": "So?", "images": ["a.png"]}]}, "messages.0.images"),
