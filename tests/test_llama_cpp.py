@@ -13,10 +13,11 @@ import pytest
 from transformers import AutoProcessor, Idefics3ImageProcessor
 
 import polyvlm
+from polyvlm.hub_upload.gguf import check
 from polyvlm.processors.core.task import Task
 from polyvlm.processors.smolvlm.processor import Idefics3Processor
 
-from .helpers import Checkpoint
+from .helpers import Checkpoint, pil_image
 from .hub_upload.common import tune
 from .tiny.base import Tiny, sizes
 from .tiny.smolvlm import HUB_ID
@@ -59,7 +60,9 @@ def tuned_run(folder, **options):
     return folder / "run"
 
 
-def test_a_run_with_its_own_tiles_and_system_prompt_gives_the_same_reply(llama_cpp, tmp_path):
+def test_a_run_with_its_own_tiles_and_system_prompt_gives_the_same_reply(llama_cpp, tmp_path, monkeypatch):
+    # Older releases of llama.cpp stretch an image to its tiles in another way, so this one fills them as it is.
+    monkeypatch.setattr(check, "_sample_image", lambda: pil_image(384, 256))
     run = tuned_run(tmp_path, size={"longest_edge": 384}, max_image_size={"longest_edge": 128})
     lines = []
     with warnings.catch_warnings():
