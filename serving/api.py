@@ -53,7 +53,7 @@ def create_api(engine: Engine) -> FastAPI:
     @app.post("/v1/chat/completions")
     async def complete(http: Request) -> Response:
         with engine.admit() as job:
-            request = await asyncio.to_thread(ChatRequest.parse, await _body(http))
+            request = await asyncio.to_thread(ChatRequest.parse, await read_body(http))
             watcher = asyncio.create_task(_end_when_left(http, job))
             await engine.start(job, request)
             head: dict[str, object] = {"id": f"chatcmpl-{uuid4().hex}", "created": int(time.time()), "model": job.model}
@@ -71,7 +71,7 @@ def create_api(engine: Engine) -> FastAPI:
     return app
 
 
-async def _body(http: Request) -> bytes:
+async def read_body(http: Request) -> bytes:
     try:
         return await asyncio.wait_for(http.body(), _UPLOAD_SECONDS)
     except TimeoutError:

@@ -68,6 +68,7 @@ def as_refusal(error: Exception) -> Refusal:
     if isinstance(error, Refusal):
         return error
     if isinstance(error, InputError):
-        return Refusal(400, str(error))
+        code = "context_length_exceeded" if error.limit == "prompt_tokens" else error.limit  # The first is OpenAI's.
+        return Refusal(400, str(error), code)
     getLogger("polyvlm").error("A request failed.", exc_info=error)
     return Refusal(500, f"the server failed with a {type(error).__name__}. Its log has the details.")

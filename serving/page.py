@@ -7,7 +7,7 @@ from pathlib import PurePath
 from fastapi import FastAPI, Request, Response
 
 from ..processors.core.limits import limits
-from .api import _body as read_body
+from .api import read_body
 from .engine import Engine
 from .examples import EXAMPLES, draw_images
 from .inspection import Inspection, Inspector
