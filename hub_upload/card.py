@@ -137,7 +137,12 @@ def _usage(usage: Usage) -> str:
     if options := scrub({name: value for name, value in task.processor_kwargs.items() if name != "chat_template"}):
         place = "its own files and the arguments above" if usage.layout == "stock" else f"`{TASK_FILE}`"
         paragraphs.append(f"The processor applies the options of the training, from {place}: {_code(options)}.")
-    for kind, constraint in (("follow this JSON schema", task.schema), ("are one of these choices", task.choices)):
+    constraints = {
+        "are one line of JSON with these fields in this order, each a text or null": task.fields,
+        "follow this JSON schema": None if task.fields else task.schema,
+        "are one of these choices": task.choices,
+    }
+    for kind, constraint in constraints.items():
         if constraint is not None:
             paragraphs += [
                 f"Its replies {kind}. {PACKAGE} enforces that, also when it scores the model, and `generate` does not.",

@@ -1,5 +1,6 @@
 """`train --fields`, and the choices that class folders give: what is saved, and that later commands need no flag."""
 
+import base64
 import json
 import shutil
 from pathlib import Path
@@ -19,6 +20,7 @@ from polyvlm.training.run_folder import RunFolder
 from polyvlm.training.settings import Settings
 
 from ..helpers import read_json, read_lines
+from ..serving.common import serving, text
 from .runs import train
 from .test_run_task import row, task_of
 
@@ -97,6 +99,7 @@ def test_a_run_with_fields_needs_no_flag_afterwards(onevision, capsys):
     for model in ("run", "again", "export"):
         task = read_json(f"{model}/task.json")
         assert (task["prompt"], task["fields"], task["schema"]) == (PROMPT, FIELDS, fields_schema(FIELDS))
+    assert "with these fields in this order" in Path("export/README.md").read_text()
 
     short = ["--max-new-tokens", "12", "--no-compile"]
     assert main(["eval", "run", "t.csv", "--out", "scores", "--metric", "exact", *short]) == 0
@@ -108,3 +111,6 @@ def test_a_run_with_fields_needs_no_flag_afterwards(onevision, capsys):
     capsys.readouterr()
     assert main(["chat", "run", "0.png", "--prompt", "", "--temperature", "0", *short]) == 0
     assert capsys.readouterr().out.strip() == lines[0]["prediction"].strip()
+    with serving("run") as client:
+        url = f"data:image/png;base64,{base64.b64encode(Path('0.png').read_bytes()).decode()}"
+        assert text(client, [{"type": "image_url", "image_url": {"url": url}}], max_tokens=12) == lines[0]["prediction"]
