@@ -1,7 +1,8 @@
 """`polyvlm.predict`: a reply to each of many examples, computed in batches and given in order."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
+from os import PathLike
 
 from transformers import PreTrainedModel, ProcessorMixin
 
@@ -18,6 +19,9 @@ from .request import FinishReason, Request
 from .runner import Runner
 from .runner import is_out_of_memory as is_out_of_memory
 from .sampling import asks_for_sampling
+from .windows import prepared, prepared_ahead
+
+PlacedExample = tuple[str, Example | InputError]  # As from `each_example`.
 
 SORTED_BATCHES = 4  # The examples of this many batches are prepared at once, and sorted by length.
 _PREPARED_BYTES = 2**30  # Fewer are prepared once their media takes this much.
@@ -82,7 +86,9 @@ def predict(
     processor = override_task(
         processor, schema=schema, choices=choices, fields=fields, processor_kwargs=processor_kwargs
     )
-    return Predictor(model, processor, batch_size, generate_kwargs).predict(each_example(examples, processor.task))
+    predictor = Predictor(model, processor, batch_size, generate_kwargs)
+    # A stream may block, or reuse its buffer for the next example.
+    return predictor.predict(each_example(examples, processor.task), read_ahead=isinstance(examples, Sized | PathLike))
 
 
 class Predictor:
@@ -104,18 +110,22 @@ class Predictor:
         self.runner = Runner(model, for_model(processor, model), batch_size, kwargs, features)
         self.grammar = grammar_of(processor.task.schema, processor.task.choices)
 
-    def predict(self, examples: Iterable[tuple[str, Example | InputError]]) -> Iterator[Prediction]:
-        """`examples` come with their places, as from `each_example`."""
+    def predict(self, examples: Iterable[PlacedExample], read_ahead: bool = True) -> Iterator[Prediction]:
+        """With `read_ahead`, the next window's media is read and prepared while the model runs."""
+        size = SORTED_BATCHES * self.runner.batch_size
+        for window in (prepared_ahead if read_ahead else prepared)(examples, size, self._prepare_window):
+            yield from self._predict_window(window)
+
+    def _prepare_window(self, examples: Iterable[PlacedExample]) -> list[tuple[str, Request | Prediction]]:
         window: list[tuple[str, Request | Prediction]] = []
         size = 0
         for place, example in examples:
             window.append((place, request := self._request(place, example)))
             if isinstance(request, Request):
                 size += sum(tensor.nbytes for item in request.prompt.items for tensor in item.tensors.values())
-            if len(window) >= SORTED_BATCHES * self.runner.batch_size or size >= _PREPARED_BYTES:
-                yield from self._predict_window(window)
-                window, size = [], 0
-        yield from self._predict_window(window)
+            if size >= _PREPARED_BYTES:
+                break
+        return window
 
     def _request(self, place: str, example: Example | InputError) -> Request | Prediction:
         """The request for a good example, or the error of a bad one."""

@@ -65,6 +65,7 @@ def predict_together(
         yield from zip(indices, predictor.predict(examples.each(indices)), strict=True)
         return
     step = SORTED_BATCHES * predictor.runner.batch_size * count
+    predictions = predictor.predict(examples.each(indices[rank::count]))
     for part in (indices[start : start + step] for start in range(0, len(indices), step)):
-        shares = gather_object([list(predictor.predict(examples.each(part[rank::count])))])
+        shares = gather_object([list(islice(predictions, len(part[rank::count])))])
         yield from ((index, shares[place % count][place // count]) for place, index in enumerate(part))
