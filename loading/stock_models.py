@@ -22,6 +22,7 @@ from ..modeling.backends.stock import keep_4bit_layout
 from ..modeling.core.adapters import AdapterMixin
 from ..modeling.core.integrity import CheckpointError
 from ..modeling.optimizations.overrides import derive
+from ..modeling.optimizations.registry import apply_cpu_kernels
 from ..utils.errors import InputError, located
 from .registry import CONFIGS
 
@@ -81,6 +82,8 @@ def load_stock_model(
         cause = f"it lacks {len(missing)} weights, which would stay random, such as `{missing[0]}`"
         raise CheckpointError(f"checkpoint {name!r}: {cause}. {_REMEDY}")
     keep_4bit_layout(model)
+    if all(weight.is_cpu for weight in model.parameters()):
+        apply_cpu_kernels(model)
     if model.generation_config.use_cache is False:  # Training leaves this in a config. It only slows generation.
         model.generation_config.use_cache = True
     if adapter is not None:

@@ -22,6 +22,7 @@ OPTIMIZATIONS: dict[str, tuple[Callable[[nn.Module], None], ...]] = {
     "trim_heap": (trim_before_layer,),
     **dict.fromkeys(("chunked_loss", "auto_packing", "shared_prefill"), ()),
 }
+_CPU_KERNELS = {"widened_matmul", "onednn_matmul", "onednn_attention"}
 _VARIABLE = "POLYVLM_OPTIMIZATIONS"
 
 
@@ -44,3 +45,9 @@ def apply_optimizations(model: nn.Module) -> None:
         vars(module)["optimizations"] = names
         for prepare in steps:
             prepare(module)
+
+
+def apply_cpu_kernels(model: nn.Module) -> None:
+    """For transformers' own classes: only the optimizations that need to know nothing of a model."""
+    vars(model)["optimizations"] = selected_optimizations() & _CPU_KERNELS
+    apply_optimizations(model)

@@ -14,10 +14,12 @@ import polyvlm
 from polyvlm import InputError
 from polyvlm.loading.registry import CONFIGS
 from polyvlm.modeling.backends.choice import backend_of
+from polyvlm.modeling.optimizations import widened_matmul
 from polyvlm.processors.core.task import Task
 from polyvlm.training.lora import continued_config
 
 from ..helpers import assert_close, image, read_json, user
+from ..modeling.optimizations.common import operations
 
 QUESTION = [user(image(90, 60, 1), "What is this?")]
 
@@ -70,7 +72,8 @@ def test_an_adapter_loads_on_its_base_with_its_task(stock, tmp_path):
     assert_close(model(**inputs).logits, adapted(**inputs).logits)
     assert processor.task.prompt == "Which?" == polyvlm.load(stock.folder, task=tmp_path)[1].task.prompt
     predictions = (polyvlm.predict(one, processor, [QUESTION], max_new_tokens=4) for one in (model, adapted))
-    assert list(next(predictions)) == list(next(predictions))
+    [loaded], [expected] = predictions
+    assert (loaded.text, loaded.confidence) == (expected.text, pytest.approx(expected.confidence, rel=1e-4))
     model.disable_adapters()
     assert_close(model(**inputs).logits, stock.model(**inputs).logits)
 
@@ -165,3 +168,12 @@ def test_no_encoder_can_be_left_out(qwen, stock_checkpoints):
 def test_compile_says_that_it_does_nothing(qwen, capsys):
     assert type(polyvlm.load(qwen.folder, compile=True)[0]) is type(qwen.model)
     assert "decodes without compiling: qwen3_vl" in capsys.readouterr().err
+
+
+@torch.no_grad()
+def test_a_cpu_without_bfloat16_multiplies_in_float32(qwen, monkeypatch):
+    """Emulated matmuls would be many times slower."""
+    monkeypatch.setattr(widened_matmul, "emulated_dtypes", lambda: {torch.bfloat16})
+    model, ids = polyvlm.load(qwen.folder, dtype="bfloat16", device_map="cpu")[0], torch.arange(8)[None]
+    assert {dtype for _, dtype in operations(lambda: model(input_ids=ids), "mm", "addmm")} == {"float"}
+    assert model.dtype == torch.bfloat16
