@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from ..utils.defaults import Precision, Quantization
+from ..utils.defaults import InferenceQuantization, Precision
 from ..utils.errors import InputError
 
 DATA, TASK, REPLIES = "Data", "Task", "Replies"
@@ -19,7 +19,10 @@ def option(panel: str, text: str, *names: str, **limits: Any) -> Any:
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A hub id, a folder or an adapter.")]
 Dtype = Annotated[Precision, Option(help="The type of the weights. 'auto' keeps the checkpoint's.")]
-Quantize = Annotated[Quantization | None, Option(help="Quantize the decoder as it loads.")]
+Quantize = Annotated[
+    InferenceQuantization | None,
+    Option(help="4bit and 8bit make the decoder smaller. w8a8 makes the encoders faster on a CPU with AVX512-VNNI."),
+]
 Compile = Annotated[
     bool | None,
     Option(help="Decode with code that is compiled once for this machine. Default: on a CPU, if the model allows it."),

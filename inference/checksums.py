@@ -11,6 +11,7 @@ from ..loading.identity import config_checksum, config_time, weights_identity
 from ..processors.core.messages import media_of, parse_messages
 from ..processors.core.options import AUDIO_FLAGS
 from ..processors.core.processor import MultimodalProcessor
+from ..utils.defaults import Quantization
 from .constraints import grammar_of
 
 
@@ -53,7 +54,8 @@ class Checksums:
     def _checksum(self, example: Example, options: dict[str, object]) -> str:
         task, question = self.processor.task, question_of(example)
         settings = [self._weights, self.dtype, self.quantize, self._grammar, options, self.generate_kwargs]
-        if self.compile and self.quantize:  # Only `--compile` puts the head in 8 bits. The rest is rounding.
+        # Only `--compile` puts a quantized decoder's head in 8 bits. Otherwise compiling changes only the rounding.
+        if self.compile and self.quantize in list(Quantization):
             settings.append("compile")
         asked: list[object] = [question, example.get("tools"), example.get("chat_template_kwargs")]
         if task.complete(parsed := parse_messages(question)) != parsed:

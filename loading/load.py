@@ -10,12 +10,14 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 
 from ..configs.base import MultimodalConfig
+from ..modeling.backends.choice import backend_of
 from ..modeling.compiled.choice import compile_decoding, compile_if_possible
+from ..modeling.quantization.w8a8 import has_int8_instructions, quantize_blocks
 from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.task import Task
 from ..processors.stock.processor import StockProcessor
 from ..utils.checkpoint_files import read_json
-from ..utils.defaults import NO_TASK, Precision, Quantization
+from ..utils.defaults import NO_TASK, InferenceQuantization, Precision, Quantization
 from ..utils.errors import InputError, located, require_flag
 from .devices import default_dtype
 from .registry import CONFIGS, FAMILIES
@@ -40,7 +42,8 @@ def load(
     Args:
         source: A hub id, a checkpoint's folder, an adapter, or the folder of a finished `polyvlm train`. An adapter
             is loaded on the base model that it names.
-        quantize: "4bit" (NF4) or "8bit" to quantize the decoder with bitsandbytes as it loads.
+        quantize: "4bit" (NF4) or "8bit" to quantize the decoder with bitsandbytes as it loads. "w8a8" makes the
+            encoders multiply in 8 bits instead, which is faster on a CPU with AVX512-VNNI and refused elsewhere.
         dtype: "float32", "bfloat16", "float16" or their `torch.dtype`. "auto" is the checkpoint's, or float16 on
             a GPU that only emulates bfloat16.
         device_map: Where the weights go, as in `from_pretrained`. "auto" uses the GPUs if there are any.
@@ -113,6 +116,8 @@ def load_model(
         plain = load_model(name, dtype, quantize, device_map, modalities)
         (compile_decoding if compile else compile_if_possible)(plain)
         return plain
+    if quantize == InferenceQuantization.w8a8:
+        return _load_in_w8a8(name, dtype, device_map, modalities)
     if (base := base_of(name)) and read_json(name, "adapter_config.json", {}).get("num_virtual_tokens"):
         from peft import PeftModel  # Only its wrapper adds virtual tokens.
 
@@ -129,6 +134,18 @@ def load_model(
     if is_stock:
         return load_stock_model(base or name, name if base else None, config, **options)
     model: Any = AutoModelForCausalLM.from_pretrained(name, **options)
+    return model
+
+
+def _load_in_w8a8(
+    name: str, dtype: str | torch.dtype, device_map: DeviceMap, modalities: Sequence[str] | None
+) -> PreTrainedModel:
+    if not has_int8_instructions():
+        raise InputError("w8a8 needs a CPU with AVX512-VNNI, and this one has none. Do not quantize, or choose 8bit.")
+    model = load_model(name, dtype, None, device_map, modalities)
+    if not all(weight.is_cpu for weight in model.parameters()):
+        raise InputError("w8a8 runs only on the CPU, and the model is not wholly there. Do not quantize, or use 8bit.")
+    quantize_blocks(backend_of(model).encoder_modules().values())
     return model
 
 
@@ -181,7 +198,7 @@ def parse_config(content: dict[str, Any], name: str) -> PreTrainedConfig:
 
 def _quantization_config(quantize: str, dtype: torch.dtype | str | None) -> BitsAndBytesConfig:
     if quantize not in list(Quantization):
-        raise InputError(f"`quantize` is {quantize!r}. Choose {' or '.join(Quantization)}, or pass None.")
+        raise InputError(f"`quantize` is {quantize!r}. Choose one of {', '.join(InferenceQuantization)}, or pass None.")
     if quantize == Quantization.eight_bit:
         return BitsAndBytesConfig(load_in_8bit=True)
     return BitsAndBytesConfig(

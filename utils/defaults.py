@@ -20,3 +20,11 @@ class Precision(StrEnum):
 class Quantization(StrEnum):
     four_bit = "4bit"
     eight_bit = "8bit"
+
+
+class InferenceQuantization(StrEnum):
+    """The decoder's two formats, and 8-bit matmuls in the encoders, which have no gradient."""
+
+    four_bit = Quantization.four_bit
+    eight_bit = Quantization.eight_bit
+    w8a8 = "w8a8"

@@ -33,7 +33,7 @@ def test_options(checkpoints, name, quantize, layer):
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"quantize": "4"}, "4bit or 8bit"), ({"dtype": "fp16"}, "float16"), ({"modalities": ["audio"]}, "audio")],
+    [({"quantize": "4"}, "4bit, 8bit, w8a8"), ({"dtype": "fp16"}, "float16"), ({"modalities": ["audio"]}, "audio")],
 )
 def test_bad_options(onevision, options, cause):
     with pytest.raises(InputError, match=cause):
