@@ -19,7 +19,8 @@ from .request import ChatRequest
 from .scheduler import Entry, Scheduler
 from .settings import Refusal, ServerSettings
 
-_GATHER_SECONDS = 0.05  # How long an idle model waits for requests that are being prepared, to start them as one batch.
+# An idle model waits this long for requests that are being prepared, to start them as one batch. Media takes longer.
+_GATHER_SECONDS, _GATHER_MEDIA_SECONDS = 0.05, 0.5
 _CACHE_BYTES = 2**30
 _FEATURE_SHARE = 0.25  # Of the cache. An item's features are far smaller than its keys and values in all layers.
 
@@ -109,7 +110,9 @@ class Engine:
             if self._scheduler.is_idle:
                 self.counts()  # It lets go of the jobs that are done.
                 self._changed.wait_for(lambda: self._closed or not self._scheduler.is_idle)
-                self._changed.wait_for(
-                    lambda: all(job.done or entry for job, entry in self._jobs.items()), _GATHER_SECONDS
-                )
+                has_text = any(not entry.keys.items for entry in self._jobs.values() if entry and entry.is_new)
+                self._changed.wait_for(self._are_prepared, _GATHER_SECONDS if has_text else _GATHER_MEDIA_SECONDS)
             return not self._closed
+
+    def _are_prepared(self) -> bool:
+        return all(job.done or entry for job, entry in self._jobs.items())
