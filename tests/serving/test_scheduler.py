@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from peft import PromptTuningConfig, get_peft_model
 
 import polyvlm
 from polyvlm.inference.batch import Batch
@@ -21,7 +22,6 @@ from polyvlm.serving.scheduler import FIRST_STEPS, Entry, Scheduler
 
 from ..helpers import assert_close, count_calls, image, reply, user
 from ..stock.conftest import stock_checkpoints  # noqa: F401
-from ..stock.tiny import BUILDERS
 
 ENDLESS = grammar_of({"type": "string", "pattern": "^[a-z]{999}$"}, None)
 MARKS = grammar_of(None, ["!!!"])  # A reply that has the same ids when it comes back as history.
@@ -100,7 +100,7 @@ def once_before(module, action):
 
 def mixed_load(server):
     """Requests of all kinds arrive during a long reply, and one of them has a follow-up."""
-    long, others = server.ask(PICTURE, 36), []
+    long, others = server.ask([user(image(90, 60, 1), "Go on. " * 20)], 30), []
     sampling = {"do_sample": True, "temperature": 2.0, "seed": 1, "frequency_penalty": 1.0}
 
     def follow_up():
@@ -113,9 +113,15 @@ def mixed_load(server):
         others.append(server.ask("Hi", 11, repetition_penalty=2.0))
         at(others[0], 3, follow_up)
 
+    def inside_the_prompt():
+        inner = server.ask([user(image(20, 20, 4), "So?")], 2)
+        at(inner, 2, lambda: early.append(not long.ids))
+
+    early = []
+    once_before(server.model.get_decoder().layers[-1], inside_the_prompt)
     at(long, 3, burst)
     server.run()
-    assert (len(others), server.ended[-1]) == (4, long)
+    assert (len(others), server.ended[-1], early) == (4, long, [server.scheduler.can_nest])
     server.compare()
 
 
@@ -131,10 +137,28 @@ def test_a_mixed_load_on_our_families(checkpoints, name):
 
 
 @pytest.mark.filterwarnings("error:.*failed a check")
-@pytest.mark.parametrize("name", slow_but(BUILDERS))
+@pytest.mark.parametrize("name", slow_but(["qwen3_vl", "gemma4-channel", "qwen3_5", "lfm2_vl"]))
 def test_a_mixed_load_on_stock_models(stock_checkpoints, name):  # noqa: F811
     """They have positions on several axes, a sliding window, recurrent layers and convolutions."""
     mixed_load(Server(stock_checkpoints(name).model, stock_checkpoints(name).processor))
+
+
+@pytest.mark.slow
+def test_a_mixed_load_with_virtual_tokens(minicpm):
+    """No cache is kept then, so a paused reply reads its prompt again."""
+    model = get_peft_model(minicpm.load(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)).eval()
+    mixed_load(Server(model, minicpm.processor))
+
+
+@pytest.mark.parametrize(("parts", "is_shared"), [(["language"], True), (["language", "connector"], False)])
+def test_an_adapter_shares_features_with_its_base_only_if_they_are_equal(minicpm, parts, is_shared):
+    model = minicpm.load()
+    model = get_peft_model(model, polyvlm.lora_config(model, parts, init_lora_weights=False)).eval()
+    server, encoded = Server(model, minicpm.processor, names=("tuned", "base")), count_calls(model.get_encoder("image"))
+    server.ask(PICTURE, 2), server.ask(PICTURE, 2, "base")
+    server.run()
+    assert len(encoded) == (1 if is_shared else 2)
+    server.compare()
 
 
 def test_a_compiled_reply_takes_every_step_in_the_kernel(minicpm, needs_compiler, monkeypatch):
