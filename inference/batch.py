@@ -1,8 +1,9 @@
 """One call of `generate` for several requests, each of which has its own options and ends at its own time."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from copy import copy
+from dataclasses import replace
 from threading import get_ident
 from typing import Any, Protocol
 
@@ -18,6 +19,7 @@ from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.sequences import TokenSequence
 from ..utils.errors import InputError
 from .feature_cache import FeatureCache
+from .logprobs import Logprobs
 from .request import Request
 
 
@@ -37,7 +39,7 @@ class Turn(Protocol):
         """A request has run out of memory alone. Free what others hold, and return whether that was any."""
 
 
-class _Cancelled(Exception):
+class Cancelled(Exception):
     """Ends a call of `generate` that no one waits for."""
 
 
@@ -59,28 +61,49 @@ class Batch:
         self._earlier = [len(request.ids) for request in requests]
         self._is_past_prompt = self._is_paused = False
         self._hook: RemovableHandle | None = None
+        self._logits = torch.empty(0)  # The model's own, of the current step.
 
-    def generate(self, kwargs: Mapping[str, Any], uses_samplers: bool, uses_caches: bool) -> None:
+    def of(self, requests: Sequence[Request], turn: Turn | None = None) -> "Batch":
+        """Another batch for the same model."""
+        return Batch(requests, self.backend, self.processor, self.features, turn)
+
+    def generate(self, kwargs: Mapping[str, Any], uses_samplers: bool, uses_caches: bool, rereads: bool) -> None:
         """Run until all requests are done or the turn is over.
 
         Without `uses_samplers`, `generate` chooses the tokens with the first request's options. With `uses_caches`, it
-        goes on from the caches of the requests' prefixes, and puts the new ones there.
+        goes on from the caches of the requests' prefixes, and puts the new ones there. With `rereads`, a forward pass
+        over each finished reply gives its log-probabilities.
         """
         kwargs, prefixes = self._options(kwargs, uses_samplers), [request.prefix for request in self.requests]
         if uses_caches and any(prefixes):
             kwargs["return_dict_in_generate"] = True
+        with self._running():
+            sequences, inputs = self._inputs(self.take_caches(uses_caches))
+            output = self.backend.generate(left_padded(self.processor, sequences), **kwargs | inputs)
+        replies = getattr(output, "sequences", output)[:, self.width :].tolist()
+        if uses_caches:
+            self._keep_caches(getattr(output, "cache", None), replies)
+        for request, earlier, ids in zip(self.requests, self._earlier, replies, strict=True):
+            if rereads and (request.finish_reason or not request.done):
+                self._reread(request, [*request.ids[:earlier], *ids], kwargs)
+        self._finish(replies)
+
+    def read(self, count: int, cache: Cache | None, kwargs: Mapping[str, Any]) -> tuple[torch.Tensor, Cache | None]:
+        """One forward pass after `cache`, as `Backend.prefill`. It takes only the model's own inputs from `kwargs`."""
+        options = {name: kwargs[name] for name in ("adapter_names", "eos_token_id") if name in kwargs}
+        with self._running():
+            sequences, inputs = self._inputs(cache)
+            return self.backend.prefill(left_padded(self.processor, sequences), count, **options | inputs)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        """It raises `Cancelled` if all requests are given up while the model reads their prompts."""
         if self.turn:
             self.turn.begin(self)
         if self.turn or self.requests[0].on_text:
             self._watch()
         try:
-            with suppress(_Cancelled):
-                sequences, inputs = self._inputs(self._take_caches(uses_caches))
-                output = self.backend.generate(left_padded(self.processor, sequences), **kwargs | inputs)
-                replies = getattr(output, "sequences", output)[:, self.width :].tolist()
-                if uses_caches:
-                    self._keep_caches(getattr(output, "cache", None), replies)
-                self._finish(replies)
+            yield
         finally:
             self._unwatch()
 
@@ -120,7 +143,7 @@ class Batch:
             kwargs |= {"streamer": self, "stopping_criteria": [*kwargs.get("stopping_criteria", ()), self._are_done]}
         return kwargs
 
-    def _take_caches(self, uses_caches: bool) -> Cache | None:
+    def take_caches(self, uses_caches: bool) -> Cache | None:
         """The cache for the whole batch. Several are joined only if each lacks just its sequence's last token."""
         are_level = all(request.uncached == 1 for request in self.requests)
         caches = [cache for request in self.requests if request.prefix and (cache := request.prefix.take_cache())]
@@ -154,6 +177,16 @@ class Batch:
         is_known = all(map(is_joinable, caches))
         return is_known and self.backend.joins_caches(self.processor, modalities_of(self.sequences))
 
+    def _reread(self, request: Request, ids: list[int], kwargs: Mapping[str, Any]) -> None:
+        """Record the log-probabilities of the reply `ids`, which may have padding after its end."""
+        end = next((index + 1 for index, token in enumerate(ids) if token in request.stop_ids), len(ids))
+        ids, prompt, request.logprobs = ids[: min(end, request.max_new_tokens)], request.prompt, Logprobs()
+        placeholders = {token for token, kind in zip(prompt.ids, prompt.token_types, strict=True) if kind}
+        # For a placeholder in the reply, a stock model would look for more media. Such a reply gets no confidence.
+        if not (self.backend.is_stock and placeholders.intersection(ids[:-1])):
+            logits, _ = self.of([replace(request, ids=ids[:-1], on_text=None)]).read(len(ids), None, kwargs)
+            request.record_all(logits[0], ids)
+
     def _finish(self, replies: list[list[int]]) -> None:
         for request, earlier, ids in zip(self.requests, self._earlier, replies, strict=True):
             request.extend(ids[len(request.ids) - earlier :])
@@ -173,7 +206,7 @@ class Batch:
             except InputError as error:  # The others have drawn their random numbers, so they must not run this again.
                 request.fail(error)
             else:
-                request.record(reply_ids.shape[1], scores[index], rows[index].argmax())
+                request.record(reply_ids.shape[1], self._logits[index], rows[index].argmax())
         return torch.cat(rows)
 
     def _are_done(self, input_ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
@@ -188,7 +221,7 @@ class Batch:
         def look_up(*_: object) -> None:
             if not torch.compiler.is_compiling() and get_ident() == thread:
                 if all(request.done for request in self.requests):
-                    raise _Cancelled
+                    raise Cancelled
                 if self.turn:
                     self.turn.before_module()
 
@@ -200,6 +233,7 @@ class Batch:
         self._hook = None
 
     def _end_prompt(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        """A logits processor, because those are the first to run after the prompt."""
+        """A logits processor, because those are the first to run after the prompt. It also keeps the logits."""
         self._unwatch()
+        self._logits = scores.clone()  # A later processor may change them in place.
         return scores

@@ -129,7 +129,7 @@ class Chat:
         grammar, message = grammar_of(schema, choices), {"role": "user", "content": content}
         history, messages = self._parsed, [*self._parsed, *parse_messages([message])]
         prompt = encode_prompt(self._processor, messages, grammar, self._kwargs)
-        request, state = runner.request(prompt, grammar), self._model_state
+        request, state = runner.request(prompt, grammar, choices=choices), self._model_state
         if runner.takes_prefixes:
             with evaluating(self._model):
                 state = model_state(self._model)

@@ -47,7 +47,7 @@ def find_values(reply: bytes, properties: Sequence[str]) -> tuple[Value, dict[st
         parts = _parts(lexeme, enclosing, previous)
         is_cut = lexeme["cut"] or (lexeme["number"] and enclosing and stop == len(reply))
         is_complete = not is_cut and text not in (b"{", b"[")
-        whole.parts += parts
+        whole.parts += parts if enclosing or not properties else []
         if not enclosing and is_complete:
             whole.is_complete, closing = True, Part("word", start, stop) if text == b"}" else None
             break

@@ -13,6 +13,7 @@ from .vocabulary import drops_first_space, vocabulary_of
 class _Step(NamedTuple):
     """The tensors stay on the model's device until they are read, so that recording them does not wait for it."""
 
+    token: torch.Tensor
     logprob: torch.Tensor
     top_logprobs: torch.Tensor
     top_ids: torch.Tensor
@@ -32,11 +33,11 @@ class Logprobs:
         """A batch that failed starts again at an earlier `position`, which drops the later ones."""
         logprobs = log_softmax(logits)
         self._vocabulary_size = len(logprobs)
-        self._steps[position:] = [_Step(logprobs.gather(0, token.reshape(1)), *logprobs.topk(alternatives))]
+        self._steps[position:] = [_Step(token, logprobs.gather(0, token.reshape(1)), *logprobs.topk(alternatives))]
 
-    def values(self, length: int) -> list[float]:
-        """The log-probabilities of the first `length` tokens."""
-        return torch.cat([step.logprob for step in self._steps[:length]]).tolist() if length else []
+    def values(self, ids: Sequence[int]) -> list[float]:
+        """The log-probabilities of the reply's `ids`, without padding after a caller's stopping criterion."""
+        return [step.logprob.item() for step, token in zip(self._steps, ids, strict=False) if step.token == token]
 
     def tokens(
         self, ids: Sequence[int], start: int, decoder: TextEncoder, stop_ids: Sequence[int]

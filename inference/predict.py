@@ -135,7 +135,7 @@ class Predictor:
             prompt = encode_prompt(self.runner.processor, question_of(example), self.grammar, options_of(example))
         except InputError as error:
             return Prediction(error=f"{place}: {error}")
-        return self.runner.request(prompt, self.grammar)
+        return self.runner.request(prompt, self.grammar, choices=self.runner.processor.task.choices)
 
     def _predict_window(self, window: list[tuple[str, Request | Prediction]]) -> Iterator[Prediction]:
         requests = [request for _, request in window if isinstance(request, Request)]

@@ -28,6 +28,7 @@ class Request:
     stop_texts: Sequence[str] = ()  # The reply ends before the first of these.
     on_text: Callable[[str | None], None] | None = None  # It gets each new piece of the reply, and then None.
     top_logprobs: int = 0  # How many of the most probable tokens to keep for each position, at least.
+    choices: Sequence[str] = ()
 
     ids: list[int] = field(default_factory=list)
     text: str = ""
@@ -36,6 +37,7 @@ class Request:
     error: Exception | None = None
     prefix: Prefix | None = None  # With one, the request uses earlier work, and leaves its own there.
     logprobs: Logprobs = field(default_factory=Logprobs)
+    probabilities: dict[str, float] = field(default_factory=dict)  # Of the `choices`, once they are scored.
 
     @property
     def length(self) -> int:
@@ -52,17 +54,26 @@ class Request:
         alternatives = max(self.top_logprobs, ALTERNATIVES if self.sampler.constraint else 0)
         self.logprobs.record(position, logits, token, alternatives)
 
+    def record_all(self, logits: Iterable[torch.Tensor], ids: Sequence[int]) -> None:
+        """As `record`, for each position of a whole reply."""
+        for position, (token, row) in enumerate(zip(ids, logits, strict=False)):
+            self.record(position, row, torch.tensor(token, device=row.device))
+
     def token_logprobs(self, start: int = 0) -> list[TokenLogprob]:
         """The reply's tokens so far, from position `start`. A stop token is among them, and has no bytes."""
         return self.logprobs.tokens(self.ids[start:], start, self.decoder, self.stop_ids)
 
     def confidence(self, schema: Mapping[str, object] | None) -> Confidence:
         """How sure the model is of the finished reply, which follows `schema` if there is one."""
+        if len(self.probabilities) > 1:
+            return Confidence(confidence=self.probabilities.get(self.text, 0.0), probabilities=self.probabilities)
         if len(self.logprobs) < len(self.ids):
             return Confidence()
-        if schema is None:
-            return confidence_of_text(self.logprobs.values(len(self.ids)))
-        return confidence_of(self.token_logprobs(), schema)
+        if schema is not None:
+            return confidence_of(self.token_logprobs(), schema)
+        confidence = confidence_of_text(self.logprobs.values(self.ids))
+        # A single choice has a probability of 1, which says nothing.
+        return confidence | Confidence(probabilities=self.probabilities) if self.probabilities else confidence
 
     def extend(self, tokens: Iterable[int]) -> None:
         for token in tokens:

@@ -1,8 +1,8 @@
 """The runner under `Chat`, `predict`, `eval` and the server. It makes requests and generates their replies."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from math import inf
 from operator import attrgetter
 from queue import SimpleQueue
@@ -21,10 +21,13 @@ from ..processors.stock.processor import StockProcessor
 from ..utils.checkpoint_files import without_nones
 from ..utils.defaults import DEFAULT_MAX_NEW_TOKENS
 from ..utils.errors import InputError, require_integer
-from .batch import Batch, Turn
+from .batch import Batch, Cancelled, Turn
+from .choices import score_choices
 from .constraints import GrammarProcessor
 from .feature_cache import FeatureCache
+from .logits_options import STEERING, as_processors, needs_forward_pass
 from .model_state import autocast_dtypes
+from .prefix import Prefix
 from .request import Request
 from .sampling import SAMPLING_OPTIONS, Sampler, sampling_options
 
@@ -87,8 +90,12 @@ class Runner:
         options: Mapping[str, object] | None = None,
         stop_texts: Sequence[str] = (),
         on_text: Callable[[str | None], None] | None = None,
+        choices: Sequence[str] | None = None,
     ) -> Request:
-        """`grammar` comes from `grammar_of`. `options` are this request's `max_new_tokens` and `SAMPLING_OPTIONS`."""
+        """`grammar` comes from `grammar_of`, and `choices` are those that it was made of, if any.
+
+        `options` are this request's `max_new_tokens` and `SAMPLING_OPTIONS`.
+        """
         merged = self._kwargs | without_nones(options or {})
         limit = merged["max_length"] - len(prompt.ids) if "max_length" in merged else DEFAULT_MAX_NEW_TOKENS
         limit = merged.get("max_new_tokens", self.setting("max_new_tokens", limit))
@@ -96,7 +103,7 @@ class Runner:
         stop_ids = self._stop_ids()
         constraint = GrammarProcessor(grammar, self.processor, stop_ids) if grammar else None
         sampler = Sampler(sampling_options(self._defaults, merged), constraint)
-        return Request(prompt, sampler, limit, stop_ids, self._decoder, stop_texts, on_text)
+        return Request(prompt, sampler, limit, stop_ids, self._decoder, stop_texts, on_text, choices=choices or ())
 
     def fits(self, batch: Sequence[Request]) -> bool:
         """Whether these requests are few enough for one batch, and of similar length."""
@@ -178,9 +185,43 @@ class Runner:
         kwargs = {name: value for name, value in self._kwargs.items() if name not in _REQUEST_OPTIONS}
         # Beams, drafts and watermarks need the probabilities, so there `generate` must sample itself.
         needs_scores = self.setting("num_beams", 1) > 1 or any(map(self.setting, (*DRAFTING, "watermarking_config")))
-        batch = Batch(requests, self.backend, self.processor, self.features, turn)
-        with evaluating(self.model):
-            batch.generate(kwargs, uses_samplers=not needs_scores, uses_caches=self.uses_caches)
+        rereads = needs_forward_pass(self.setting) and not turn  # A server has sent the reply by then.
+        unscored = [request for request in requests if request.choices and not request.probabilities]
+        with evaluating(self.model), self._with_prefixes(requests if unscored or rereads else []), suppress(Cancelled):
+            if unscored:
+                self._choose(Batch(unscored, self.backend, self.processor, self.features, turn), kwargs)
+                if not (requests := [request for request in requests if not request.done]):
+                    return
+            batch = Batch(requests, self.backend, self.processor, self.features, turn)
+            if not needs_forward_pass(self.setting):
+                moved = as_processors(self.setting, batch.width, self._stop_ids(), self.backend.device)
+                kwargs |= dict.fromkeys(moved)
+                kwargs["logits_processor"] = [*moved.values(), *kwargs.get("logits_processor", ())]
+            batch.generate(kwargs, not needs_scores, self.uses_caches, rereads)
+
+    def _choose(self, batch: Batch, kwargs: Mapping[str, Any]) -> None:
+        """Score the choices. A greedy request ends with the most probable one, and any other is generated next."""
+        reuses_cache = self.takes_prefixes and self.setting("use_cache", True)
+        reuses_cache = reuses_cache and not self.setting("cache_implementation")
+        for request, ids in score_choices(batch, kwargs, reuses_cache, self.most_tokens):
+            if not request.sampler.options["do_sample"] and not any(map(self._kwargs.get, STEERING)):
+                request.extend(ids)
+            elif prefix := request.prefix:
+                request.prefix = prefix.for_prompt(request.prompt, prefix.items, self.backend, self.processor)
+
+    @contextmanager
+    def _with_prefixes(self, requests: Sequence[Request]) -> Iterator[None]:
+        """Let `requests` keep their features and caches for a while, so that a further pass encodes no media again."""
+        lacking = [request for request in requests if self.takes_prefixes and not request.prefix]
+        if requests and self.takes_prefixes:  # This checks whether a stock model takes features.
+            self.backend.feature_inputs(self.processor, modalities_of([request.prompt for request in requests]))
+        for request in lacking:
+            request.prefix = Prefix(request.prompt.items)
+        try:
+            yield
+        finally:
+            for request in lacking:
+                request.prefix = None
 
 
 def is_out_of_memory(error: Exception) -> bool:

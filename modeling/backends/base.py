@@ -8,12 +8,22 @@ from typing import Any, ClassVar
 
 import torch
 from torch import nn
-from transformers import BatchFeature, Cache, DynamicCache, PreTrainedModel
+from transformers import BatchFeature, Cache, DynamicCache, GenerationConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from ...processors.core.processor import MultimodalProcessor
 from ...processors.core.sequences import TokenSequence
 from .features import ItemFeatures, join_features
+
+# Whatever the checkpoint's generation config says, these make `generate` read each prompt once, in one piece.
+_ONE_PASS = {
+    "max_new_tokens": 1,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "do_sample": False,
+    "disable_compile": True,
+}
+_ONE_PASS |= dict.fromkeys(("min_new_tokens", "min_length", "stop_strings", "prefill_chunk_size"))
 
 
 class Backend(ABC):
@@ -127,6 +137,23 @@ class Backend(ABC):
     def generate(self, inputs: Mapping[str, Any], **kwargs: Any) -> Any:
         """The model's `generate` for a batch from the processor."""
         return self.wrapper.generate(**self.placed(inputs), **kwargs)
+
+    def prefill(self, inputs: Mapping[str, Any], count: int, **kwargs: Any) -> tuple[torch.Tensor, Cache | None]:
+        """The first forward pass of `generate`, which prepares the positions, the features and the cache for it.
+
+        Returns the logits after each of the last `count` tokens, as (batch, count, vocabulary), and the cache.
+        """
+        outputs = []
+
+        def forward(model: Any, input_ids: torch.Tensor, generation_config: GenerationConfig, **prepared: Any) -> Any:
+            del prepared["logits_processor"], prepared["stopping_criteria"]
+            if "logits_to_keep" in prepared:
+                prepared["logits_to_keep"] = count
+            outputs.append(model._prefill(input_ids, generation_config, prepared))
+            return input_ids
+
+        self.generate(inputs, custom_generate=forward, **_ONE_PASS | kwargs)
+        return outputs[0].logits[:, -count:].clone(), outputs[0].get("cache")
 
     def placed(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """`inputs` as the model takes them."""
