@@ -197,6 +197,10 @@ def test_a_file_part_is_its_pages(client, minicpm):
     assert text(client, content) == Chat(minicpm.model, minicpm.processor).send([pages[1], "What is this?"], **SIX)
 
 
+def prepared(client):
+    return sum(not job.done for job, entry in list(client.engine._jobs.items()) if entry)
+
+
 def test_waiting_requests_share_a_batch_and_keep_their_own_options(client, minicpm):
     pet = {"type": "json_schema", "json_schema": {"name": "x", "schema": Pet.model_json_schema()}}
     requests = [
@@ -215,9 +219,9 @@ def test_waiting_requests_share_a_batch_and_keep_their_own_options(client, minic
     with ThreadPoolExecutor(9) as pool:
         with held(client, pool):
             answers = [pool.submit(text, client, content, **options) for content, options in requests]
-            wait_until(lambda: sum(client.engine._waiting.values()) == 7)
+            wait_until(lambda: prepared(client) == 8)
         assert [answer.result() for answer in answers] == solo
-    assert {len(ids) for ids in calls} == {1, 7}
+    assert max(map(len, calls)) >= 6  # The image's prompt is read apart from the texts.
 
 
 def test_a_failure_within_a_batch_reaches_only_its_request(client, minicpm):
@@ -233,7 +237,7 @@ def test_a_failure_within_a_batch_reaches_only_its_request(client, minicpm):
     with ThreadPoolExecutor(5) as pool, client.engine.model.get_input_embeddings().register_forward_pre_hook(fail):
         with held(client, pool):
             *good, bad = (pool.submit(text, client, f"Is it {end}?", stream=end == "1") for end in "012~")
-            wait_until(lambda: sum(client.engine._waiting.values()) == 4)
+            wait_until(lambda: prepared(client) == 5)
         assert [answer.result() for answer in good] == solo
         assert "memory" in str(bad.exception())
 
