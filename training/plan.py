@@ -21,6 +21,7 @@ from ..utils.distributed import on_main, say
 from ..utils.errors import InputError
 from .data_check import Datasets, check_data, check_media
 from .defaults import (
+    EPOCHS,
     has_default_rate,
     has_learned,
     held_out_share,
@@ -78,8 +79,16 @@ class RunPlan:
 
     @property
     def keeps_best(self) -> bool:
-        """Whether every checkpoint is scored. Otherwise only the last is, which is then the result."""
+        """Whether the best of the scored checkpoints is the result. Otherwise only the last is scored."""
         return not self.has_default_metric or self.record.early_stopping_loss is not None
+
+    def is_scored(self, step: int) -> bool:
+        """Generating takes long, so by default it waits for the epochs that every run gets."""
+        if not self.has_default_metric:
+            return True
+        if not self.keeps_best:
+            return step == self.steps
+        return step == 0 or step * (self.settings.epochs or 0) >= EPOCHS * self.steps
 
 
 def plan_run(requested: Settings, data: RunData, folder: RunFolder, overwrite: bool, workers: int) -> RunPlan | None:
@@ -116,7 +125,7 @@ def _new_plan(
     datasets = {"data": (examples := _read("data", data, settings, task))}
     task = replace(requested_task(processor.task, settings, examples.has_questions), columns=examples.column_arguments)
     if is_untuned and not settings.method and (tiling := on_main(fitted_tiling, examples, processor.with_task(task))):
-        task = task.override(processor_kwargs={"images_kwargs": tiling[0]})
+        task = task.override(processor_kwargs=tiling[0])
         say(tiling[1])
     asked = survey(examples, task)
     processor = processor.with_task(completed_task(task, asked.values(), settings, processor))

@@ -101,7 +101,7 @@ class Run:
         trainer.add_callback(display)
         trainer.remove_callback(PrinterCallback)
         if not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
-            trainer.scorer, trainer.first_scored_step = plan.scorer, 0 if plan.keeps_best else plan.steps
+            trainer.scorer, trainer.is_scored = plan.scorer, plan.is_scored
         elif plan.scorer and not plan.has_default_metric:
             raise InputError("--metric does not go with FSDP or DeepSpeed. Score the checkpoints with `polyvlm eval`.")
         if trainer.is_fsdp_enabled:  # With any other type, a checkpoint holds no model that loads.

@@ -1,6 +1,6 @@
 """The trainer of `polyvlm train`, and supervised fine-tuning. DPO and GRPO subclass both."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -29,12 +29,12 @@ Config = TypeVar("Config", bound=TrainingArguments)
 
 class RunTrainer(CachedTrainer):
     scorer: Scorer | None = None
-    first_scored_step = 0
+    is_scored: Callable[[int], bool]  # Whether `scorer` runs at that step.
     has_checkpoint_weights = False
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         output = super().evaluation_loop(*args, **kwargs)
-        if self.scorer and output.metrics is not None and self.state.global_step >= self.first_scored_step:
+        if self.scorer and output.metrics is not None and self.is_scored(self.state.global_step):
             inputs = self.feature_cache.inputs
             features = self.feature_cache if inputs.frozen and not inputs.trained else None
             with self.accelerator.autocast():

@@ -38,7 +38,8 @@ def fitted_tiling(examples: Examples, processor: MultimodalProcessor) -> tuple[O
     if found is None:
         return None
     fitted, before, after = found
-    return fitted, (
+    is_for_videos_too = "video" in processor.markers and fitted.keys() & processor.part_options("video")
+    return {"images_kwargs": fitted} if is_for_videos_too else fitted, (
         f"The images have at most {largest[0]:,} x {largest[1]:,} pixels, and the run takes no more tiles than hold "
         f"those: {after:,} tokens for that size, instead of {before:,} by enlarging it. "
         "`--processor-kwargs '{\"enlarge_images\": true}'` keeps the checkpoint's tiling."
