@@ -10,10 +10,9 @@ import torch
 import polyvlm
 from polyvlm import Chat, predict
 from polyvlm.inference.constraints import grammar_of
-from polyvlm.training.demo import load_digits
 from polyvlm.utils.defaults import DEFAULT_MODEL
 
-from ..helpers import image, user
+from ..helpers import image, pil_image, user
 
 LABELS = ["cat", "category 7", 'a "dog"', "k\xf6ln\\"]
 
@@ -89,7 +88,7 @@ def test_a_hundred_replies_of_the_released_model_are_valid():
     ]
     model, processor = polyvlm.load(DEFAULT_MODEL, dtype="float32")
     small = {"do_image_splitting": False, "size": {"longest_edge": 192}, "max_image_size": {"longest_edge": 192}}
-    examples = [{"image": one.image, "prompt": "Describe this as JSON."} for one in load_digits("validation")[:25]]
+    examples = [{"image": pil_image(60, 40, seed), "prompt": "Describe this as JSON."} for seed in range(25)]
     torch.manual_seed(0)
     ended = 0
     for properties in fields:
