@@ -50,13 +50,15 @@ class Server:
         self.scheduler = Scheduler(self.models, ConversationCache(cache_bytes), batch_size)
         self.asked, self.ended = {}, []
 
-    def ask(self, messages, tokens, model="tuned", grammar=ENDLESS, after=None, stop=(), **options):
+    def ask(self, messages, tokens, model="tuned", grammar=ENDLESS, after=None, stop=(), choices=None, **options):
         """Send a request, which is the follow-up of the request `after`."""
         messages = [user(messages)] if isinstance(messages, str) else messages
+        grammar = grammar_of(None, choices) if choices else grammar
         prompt = encode_prompt(self.processor, messages, grammar, {})
         arguments = prompt, grammar, {"max_new_tokens": tokens, "do_sample": False} | options, stop
-        request = self.models.runners[model].request(*arguments, lambda piece: piece or self.ended.append(request))
-        self.asked[request] = model, arguments
+        runner = self.models.runners[model]
+        request = runner.request(*arguments, lambda piece: piece or self.ended.append(request), choices)
+        self.asked[request] = model, (*arguments, None, choices)
         items = [FrozenItem.of(item.tensors).key for item in prompt.items]
         self.scheduler.add(Entry(request, model, ConversationKeys(request, after, items)))
         return request
@@ -74,7 +76,8 @@ class Server:
                 runner.complete(solo := runner.request(*arguments), ())
                 assert (request.error, request.text, request.finish_reason) == (None, solo.text, solo.finish_reason)
                 assert request.ids == solo.ids[: len(request.ids)]
-                assert_close(*(one.logprobs.values(len(request.ids)) for one in (request, solo)))
+                assert_close(*(one.logprobs.values(request.ids) for one in (request, solo)))
+                assert_close(request.probabilities, solo.probabilities)
 
 
 def at(request, count, action):
@@ -308,3 +311,15 @@ def test_the_oldest_conversation_makes_room(server):
         conversations.budget = conversations.budget if number else int(2.5 * conversations.size)
     assert [conversations.get(request) is not None for request in requests] == [False, True, True]
     assert conversations.size <= conversations.budget
+
+
+@pytest.mark.parametrize("name", ["llava-onevision", pytest.param("deepseek-v4-vision", marks=pytest.mark.slow)])
+def test_choices_among_other_requests(checkpoints, name):
+    server, labels = Server(checkpoints(name).model, checkpoints(name).processor), ["ca", "co", "cab", "do"]
+    long = server.ask("Go on.", 6)
+    asked = [server.ask("Which?", 9, choices=labels), server.ask(PICTURE, 9, choices=labels)]
+    sampling = {"do_sample": True, "temperature": 5.0, "seed": 1}
+    at(long, 2, lambda: asked.extend(server.ask(text, 9, choices=labels, **sampling) for text in ("This?", "Or that?")))
+    server.run()
+    assert [list(request.probabilities) for request in asked] == [labels] * 4
+    server.compare()
