@@ -150,3 +150,20 @@ def test_the_command_and_the_card_give_other_programs_arguments(checkpoints, nam
     assert all(line.partition(": ")[2] in card for line in advice)
     if "max_slice_nums" in options:
         assert read_json(tmp_path / "my model/preprocessor_config.json")["max_slice_nums"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "budget", "is_exact"),
+    [("smolvlm", 9, True), ("smolvlm", 27, False), ("qwen2.5-omni", 20, True), ("intern-s1-mini", 20, True)],
+)
+def test_image_tokens_holds_in_transformers_own_image_processor(checkpoints, tmp_path, name, budget, is_exact):
+    run, lines = with_task(checkpoints(name), tmp_path / "run", processor_kwargs={"image_tokens": budget}), []
+    out = export(run, tmp_path / "out", "base", check=True, progress=lines.append)
+    expected = encode(load_processor(str(run)), QUESTION)
+    torch.testing.assert_close(dict(encode(load_processor(str(out)), QUESTION)), dict(expected))
+    images = transformers.AutoImageProcessor.from_pretrained(out)
+    tiled = {"crop_to_patches": True} if name.startswith("intern") else {}  # The authors' processor passes this.
+    pixels = images([QUESTION[0]["content"][0]["image"]], return_tensors="pt", **tiled)["pixel_values"]
+    assert pixels.numel() == expected["pixel_values"].numel() < checkpoints(name).inputs(QUESTION).pixel_values.numel()
+    assert any("inputs can differ there" in line and "image_tokens" in line for line in lines) != is_exact
