@@ -6,6 +6,7 @@ import shutil
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +85,7 @@ class GgufExport:
         with writing("the export", REPEAT):
             _write_task(processor, weights, images, merged, draft)
             write_tensors(weights.tensors, merged, lambda line: None)
-        self._convert(merged, draft, images, Path(name).name)
+        self._convert(processor, merged, draft, images, Path(name).name)
         for file in find_files(merged, LICENCES, TASK_FILE):
             (merged / file).rename(draft / file)
         shutil.rmtree(merged)
@@ -104,10 +105,15 @@ class GgufExport:
         for text, code in _instructions(processor, folder, flags):
             self.progress(printable(f"{text}: {code}"))
 
-    def _convert(self, merged: Path, draft: Path, images: ImagePlan, name: str) -> None:
-        for file, flags in ((MODEL, ()), (PROJECTOR, ("--mmproj",))):
-            self.progress(f"Writing {file}")
-            self.llama_cpp.convert(merged, draft / file, self.outtype, name, *flags)
+    def _convert(self, processor: MultimodalProcessor, merged: Path, draft: Path, images: ImagePlan, name: str) -> None:
+        convert = partial(self.llama_cpp.run, self.llama_cpp.converter, merged)
+        options = ("--outtype", self.outtype, f"--model-name={name}")
+        # Where transformers lacks the tokenizer, the converter gets polyvlm's in place of the repository's code.
+        has_own_tokenizer = not type(processor.tokenizer).__module__.startswith("transformers.")
+        self.progress(f"Writing {MODEL}")
+        convert("--outfile", draft / MODEL, *options, with_polyvlm=has_own_tokenizer)
+        self.progress(f"Writing {PROJECTOR}")
+        convert("--outfile", draft / PROJECTOR, *options, "--mmproj")
         if images.keys:
             converted = (draft / PROJECTOR).rename(merged / PROJECTOR)
             entries = (f"{key}={value}" for key, value in images.keys.items())

@@ -16,6 +16,7 @@ from ..engines import depends_on_image
 
 # Of the options for pixels, llama.cpp takes only the mean and the deviation.
 _FIXED_OPTIONS = ("rescale_factor", "do_normalize", "resample")
+_IMAGE_START = "<|vision_start|>"
 _WITH_PIXEL_LIMITS = ("qwen2_vl", "qwen2_5_vl", "qwen2_5_omni", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 
 
@@ -41,6 +42,11 @@ def plan_images(processor: MultimodalProcessor, model_type: str) -> ImagePlan:
         plan = _tile_count(settings, options.get("crop_to_patches", True))
     elif model_type in _WITH_PIXEL_LIMITS:
         plan = _pixel_limits(settings)
+        if _IMAGE_START not in processor.tokenizer.get_added_vocab():
+            plan.differences.append(
+                f"llama.cpp opens an image with `{_IMAGE_START}`, which is plain text to this model. So its prompts "
+                "differ from the task's, with any training options."
+            )
     elif "max_soft_tokens" in settings:
         plan = _soft_tokens(settings["max_soft_tokens"])
     else:
@@ -74,7 +80,11 @@ def _longest_edge(processor: MultimodalProcessor, settings: Options) -> ImagePla
 
 def _tile_count(settings: Options, is_tiled: bool) -> ImagePlan:
     least, most = (settings["min_patches"], settings["max_patches"]) if is_tiled else (1, 1)
-    return ImagePlan(config={"min_dynamic_patch": least, "max_dynamic_patch": most})
+    difference = (
+        f"llama.cpp and Ollama keep to {most} tile(s) and an overview, but choose their grid by an image's size, and "
+        "this model by its shape. So some images get other tiles, with any training options."
+    )
+    return ImagePlan(config={"min_dynamic_patch": least, "max_dynamic_patch": most}, differences=[difference])
 
 
 def _pixel_limits(settings: Options) -> ImagePlan:

@@ -12,16 +12,19 @@ from typing import Any, Self
 from ...utils.errors import InputError
 
 CONVERTER, SERVER = "convert_hf_to_gguf.py", "llama-server"
-# The converter takes the decoder of these types, but not their towers.
-_LACKING = ("llava_onevision", "minicpmv", "minicpmo")
+_LACKING = dict.fromkeys(("llava_onevision", "minicpmv", "minicpmo"), "it has no class for their towers")
+_LACKING["deepseek_v4"] = "it reads their experts only in the released 4 bits, which an export does not keep"
 # Every converter that writes projectors takes these, so the slow question is spared.
 _ALWAYS_TAKEN = ("idefics3", "smolvlm")
+_WITH_POLYVLM = "import polyvlm, runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
 _INSTEAD = "Export it with `--code base` for vLLM, or run it in `polyvlm serve`."
 
 
 def refuse_lacking(model_type: str) -> None:
     if model_type in _LACKING:
-        raise InputError(f"llama.cpp's converter does not take models of type {model_type}. {_INSTEAD}")
+        raise InputError(
+            f"llama.cpp's converter does not take models of type {model_type}: {_LACKING[model_type]}. {_INSTEAD}"
+        )
 
 
 @dataclass(frozen=True)
@@ -55,14 +58,12 @@ class LlamaCpp:
                     f"({name}). A newer llama.cpp may. Otherwise: {_INSTEAD}"
                 )
 
-    def convert(self, folder: Path, file: Path, outtype: str, name: str, *flags: str) -> None:
-        self.run(self.converter, folder, "--outfile", file, "--outtype", outtype, f"--model-name={name}", *flags)
-
-    def run(self, script: Path, *arguments: str | Path) -> str:
-        """The output of a Python `script` that may import the `gguf` package of llama.cpp's folder."""
-        paths = [str(self.converter.with_name("gguf-py")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    def run(self, script: Path, *arguments: str | Path, with_polyvlm: bool = False) -> str:
+        """The output of a Python `script` that may import the packages of llama.cpp's folder."""
+        folder = self.converter.resolve().parent
+        paths = [str(folder), str(folder / "gguf-py"), *filter(None, sys.path)]
         process = subprocess.run(
-            [sys.executable, script, *arguments],
+            [sys.executable, *(("-P", "-c", _WITH_POLYVLM) if with_polyvlm else ()), script, *arguments],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONIOENCODING": "utf-8"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

@@ -24,7 +24,7 @@ from .common import contents, logits_of, tune
 STAND_IN = """
 import pathlib, shutil, sys
 if "--print-supported-models" in sys.argv:
-    sys.exit(print("TEXT models:\\n  - DeepseekV4ForCausalLM\\nMMPROJ models:\\n  - InternVisionModel"))
+    sys.exit(print("TEXT models:\\n  - Qwen2_5OmniModel\\nMMPROJ models:\\n  - InternVisionModel"))
 shutil.copytree(sys.argv[1], pathlib.Path(__file__).with_name("merged"), dirs_exist_ok=True)
 pathlib.Path(sys.argv[sys.argv.index("--outfile") + 1]).write_text(" ".join(sys.argv[4:]))
 """
@@ -122,10 +122,12 @@ def test_the_warning_comes_before_the_work(smolvlm, llama_cpp, tmp_path):
 
 def test_other_families_budgets_become_llama_cpps_numbers(checkpoints):
     plan = plan_images(asked(checkpoints("intern-s1-mini"), image_tokens=20), "interns1")
-    assert (plan.config, plan.differences) == ({"min_dynamic_patch": 1, "max_dynamic_patch": 4}, [])
+    assert plan.config == {"min_dynamic_patch": 1, "max_dynamic_patch": 4}
+    assert "choose their grid by an image's size" in plan.differences[0]
     plan = plan_images(asked(checkpoints("qwen2.5-omni"), image_tokens=20), "qwen2_5_omni")
     assert plan.keys == {"clip.vision.image_min_pixels": 3136, "clip.vision.image_max_pixels": 20 * 28 * 28}
     assert plan.flags == ["--image-min-tokens", "4", "--image-max-tokens", "20"]
+    assert "`<|vision_start|>`, which is plain text" in plan.differences[0]
 
 
 @pytest.mark.parametrize(
@@ -133,7 +135,8 @@ def test_other_families_budgets_become_llama_cpps_numbers(checkpoints):
     [
         ("llava-onevision", {"llama_cpp": None}, "does not take models of type llava_onevision"),
         ("minicpm-v-4.5", {}, "does not take models of type minicpmv"),
-        ("deepseek-v4-vision", {}, r"does not take models of type deepseek_v4 \(DeepseekV4ForCausalLM\)"),
+        ("deepseek-v4-vision", {}, "does not take models of type deepseek_v4: it reads their experts only"),
+        ("qwen2.5-omni", {}, r"does not take models of type qwen2_5_omni \(Qwen2_5OmniModel\). A newer"),
         ("smolvlm", {"llama_cpp": None}, "not on the PATH. Get it with `git clone"),
         ("smolvlm", {"llama_cpp": "absent"}, "is not in .*absent. Get it with"),
         ("smolvlm", {"quantize": "4bit"}, "llama-quantize"),
