@@ -15,13 +15,14 @@ from .values import SheetCell, WrittenNumber, as_text, leaves
 
 def field_columns(fields: Sequence[str], columns: Collection[str]) -> dict[str, str]:
     """The column of each field that has one."""
-    found = {}
+    found: dict[str, str] = {}
     keys = field_keys(list(columns))
     for field, wanted in zip(fields, field_keys(fields), strict=True):
         matches = [column for column, key in zip(columns, keys, strict=True) if key == wanted]
         if len(matches) > 1:
             raise InputError(f"each of its columns {matches} could hold the field `{field}`. Rename one.")
-        found |= dict.fromkeys([field], matches[0]) if matches else {}
+        if matches:
+            found[field] = matches[0]
     return found
 
 

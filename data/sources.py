@@ -74,8 +74,7 @@ class Source:
         """The labels that `column` may hold, if it is a `ClassLabel` or stands for class folders."""
         if self.is_media_folder:
             return sorted({record[column] for record in self.records if column in record})
-        feature = self.features.get(column)
-        return feature.names if hasattr(feature, "int2str") else None
+        return getattr(self.features.get(column), "names", None)
 
     def place(self, index: int) -> str:
         """Where a person finds record `index`."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import date, time, timedelta
 from itertools import islice
 from pathlib import Path, PureWindowsPath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 from urllib.parse import quote
 
 from ..data.values import SheetCell
@@ -17,7 +17,7 @@ from .table_formats import cell_text
 
 if TYPE_CHECKING:
     from openpyxl.cell import Cell
-    from openpyxl.worksheet._write_only import WriteOnlyWorksheet
+    from openpyxl.worksheet.worksheet import Worksheet
 
 # Excel's limits: the rows of a sheet, its links, the UTF-16 units of a cell, and the digits of a number.
 MAX_ROWS, _MAX_LINKS, _MAX_TEXT, _MAX_DIGITS = 2**20, 65_530, 32_767, 15
@@ -42,7 +42,7 @@ def write_workbook(table: PredictionTable, path: Path) -> None:
 
 
 class _SheetWriter:
-    def __init__(self, sheet: "WriteOnlyWorksheet", table: PredictionTable, folder: Path) -> None:
+    def __init__(self, sheet: "Worksheet", table: PredictionTable, folder: Path) -> None:
         self.sheet, self.table, self.folder = sheet, table, folder.resolve()
         self.cut_cells = 0
 
@@ -89,15 +89,14 @@ class _SheetWriter:
     def _cell(self, value: object) -> "Cell":
         from openpyxl.cell import WriteOnlyCell
 
+        cell = WriteOnlyCell(self.sheet)
         if isinstance(value, SheetCell) and _is_native(value.value):
-            cell = WriteOnlyCell(self.sheet, value.value)
-            cell.number_format = value.number_format
+            cell.value, cell.number_format = value.value, value.number_format
         elif _is_native(value):
-            cell = WriteOnlyCell(self.sheet, value)
-        else:
-            cell = WriteOnlyCell(self.sheet, self._text(cell_text(value)) or None)
-            if cell.value:
-                cell.data_type, cell.number_format = "s", "@"  # openpyxl would take "=1" for a formula.
+            cell.value = value
+        elif text := self._text(cell_text(value)):
+            cell.value = text
+            cell.data_type, cell.number_format = "s", "@"  # openpyxl would take "=1" for a formula.
         return cell
 
     def _text(self, text: str) -> str:
@@ -108,7 +107,7 @@ class _SheetWriter:
         return units[: 2 * (_MAX_TEXT - len(_CUT))].decode("utf-16-le", "ignore") + _CUT
 
 
-def _is_native(value: object) -> bool:
+def _is_native(value: object) -> TypeGuard[float | date | time | timedelta]:
     """Whether a workbook holds `value` as something other than text, without changing it."""
     if isinstance(value, int | float):
         return abs(value) < 10**_MAX_DIGITS if isinstance(value, int) else math.isfinite(value)
