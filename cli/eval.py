@@ -10,7 +10,7 @@ from typer import Exit, Option
 from ..utils.defaults import BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS, METRIC_NAMES, Precision
 from ..utils.errors import InputError
 from . import options
-from .inputs import Inputs, with_inputs
+from .inputs import SERVER, Inputs, with_inputs
 
 
 @with_inputs
@@ -27,8 +27,10 @@ def evaluate(
         float | None, Option(metavar="P", min=0, max=1, help="Check this threshold of `predict --review-below`.")
     ] = None,
     base: Annotated[
-        str | None, Option(metavar="MODEL", help="The model to compare with. Default: an adapter's base.")
+        str | None, Option(metavar="MODEL", help="The model or the server to compare with. Default: an adapter's base.")
     ] = None,
+    base_model_name: Annotated[str | None, options.option(SERVER, "--model-name for a second server.")] = None,
+    base_api_key: Annotated[str | None, options.option(SERVER, "--api-key for a second server.")] = None,
     max_new_tokens: options.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
     batch_size: options.BatchSize = BATCH_SIZE,
     dtype: options.Dtype = Precision.auto,
@@ -40,18 +42,19 @@ def evaluate(
     from ..evaluation.metrics import parse_metrics
     from ..evaluation.printing import describe_scores
     from ..evaluation.run import REPORT, EvaluationRun
-    from ..inference.run import PredictionRun
     from ..utils.distributed import joined_processes, say
+    from .models import Models
 
     if math.isnan(review_below or 0):
         raise InputError("--review-below is not a number. Give one from 0 to 1.")
     metrics, out = parse_metrics(metric) if metric else [], out.expanduser()
-    processor = inputs.load_processor()
-    generate_kwargs = {"max_new_tokens": max_new_tokens, **options.sampling(0)}
-    run = PredictionRun(inputs.model, processor, dtype, quantize, compile, batch_size, generate_kwargs)
+    models = Models(
+        inputs, max_new_tokens, 0, batch_size, dtype, quantize, compile, base, base_model_name, base_api_key
+    )
+    run, base_run = models.run, models.base_run()
     with joined_processes():
-        examples = inputs.read_examples(processor, "eval")
-        scores = EvaluationRun(run, examples, metrics, out, normalize, review_below).execute(base, overwrite)
+        examples = inputs.read_examples(run, "eval")
+        scores = EvaluationRun(run, examples, metrics, out, normalize, review_below).execute(base_run, overwrite)
         say(describe_scores(scores))
         say(f"\nThat is on {scores.examples:,} examples. {out / REPORT} shows them, the worst first.")
         if scores.errors:

@@ -5,19 +5,26 @@ import inspect
 import sys
 from collections.abc import Callable
 from functools import wraps
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument
 
 from . import options
+from .options import option
 
 if TYPE_CHECKING:
     from ..data.dataset import Examples
     from ..data.roles import Purpose
-    from ..processors.core.processor import MultimodalProcessor
+    from ..inference.run import Run
+
+SERVER = "A server as MODEL"
 
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
-    model: options.Model
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="A hub id, a folder, an adapter, or an OpenAI-compatible server's URL.")
+    ]
     data: options.Data
     media_root: options.MediaRoot = None
     columns: options.Columns = None
@@ -35,14 +42,14 @@ class Inputs:
     choices: options.Choices = None
     fields: options.Fields = None
     thinking: options.Thinking = None
+    model_name: Annotated[str | None, option(SERVER, "The model to ask for, if the server has several.")] = None
+    api_key: Annotated[str | None, option(SERVER, "The server's key. It goes to no other server.")] = None
+    timeout: Annotated[float, option(SERVER, "How long one request may take.", metavar="SECONDS")] = 600
 
-    def load_processor(self) -> "MultimodalProcessor":
-        """The model's processor, with the task that the flags ask for."""
-        from .tasks import task_processor
+    def task_flags(self) -> dict[str, Any]:
+        from .tasks import task_flags
 
-        return task_processor(
-            self.model,
-            self.task,
+        return task_flags(
             self.system,
             self.processor_kwargs,
             self.thinking,
@@ -53,10 +60,9 @@ class Inputs:
             self.image_tokens,
         )
 
-    def read_examples(self, processor: "MultimodalProcessor", purpose: "Purpose") -> "Examples":
+    def read_examples(self, run: "Run", purpose: "Purpose") -> "Examples":
         """Read the data, and print what it was taken to mean."""
         from ..data.dataset import Examples
-        from ..inference.summary import describe_input
         from ..utils.distributed import say
 
         examples = Examples(
@@ -66,13 +72,13 @@ class Inputs:
             self.prompt,
             self.split,
             purpose,
-            task=processor.task,
+            task=run.task,
             encoding=self.encoding,
             sheet=self.sheet,
             answer_format=self.answer_format,
             pages=self.pages,
         )
-        say(describe_input(examples, processor), sys.stderr)
+        say(run.describe(examples), sys.stderr)
         return examples
 
 

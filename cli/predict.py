@@ -31,20 +31,18 @@ def predict(
     from ..data.dataset import list_errors
     from ..inference.prediction_file import claim_predictions, read_lines
     from ..inference.review import mark_lines
-    from ..inference.run import PredictionRun
     from ..inference.table import PredictionTable
     from ..inference.table_file import WRITERS, TableFile
     from ..utils.distributed import joined_processes, on_main, say
+    from .models import Models
 
     out = out.expanduser()
     table = TableFile(out) if out.suffix.lower() in WRITERS else None
     if not table and out.suffix.lower() != ".jsonl":
         raise InputError(f"the extension of {out} names no known format. End it with {', '.join(WRITERS)} or .jsonl.")
-    processor = inputs.load_processor()
-    generate_kwargs = {"max_new_tokens": max_new_tokens, **options.sampling(temperature)}
-    run = PredictionRun(inputs.model, processor, dtype, quantize, compile, batch_size, generate_kwargs)
+    run = Models(inputs, max_new_tokens, temperature, batch_size, dtype, quantize, compile).run
     with joined_processes():
-        examples = inputs.read_examples(processor, "predict")
+        examples = inputs.read_examples(run, "predict")
         with claim_predictions(table.lines if table else out, examples, out):
             if table:
                 on_main(table.check, examples)
@@ -53,7 +51,7 @@ def predict(
             file = table.predict(run, examples, overwrite) if table else run.write(examples, out, overwrite)
             to_review = on_main(mark_lines, file, review_below)
             if table:
-                on_main(lambda: table.write(PredictionTable(file, processor.task, review_below)))
+                on_main(lambda: table.write(PredictionTable(file, run.task, review_below)))
             errors, cut_off = on_main(file.count_problems)
         say(f"{out} has {len(examples) - len(errors):,} predictions.")
         if cut_off:

@@ -1,5 +1,6 @@
 """`polyvlm serve`: OpenAI's chat API and a web page."""
 
+import re
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -30,6 +31,9 @@ def serve(
     ] = None,
     allow_host: Annotated[
         list[str] | None, option(_ACCESS, "Requests may name URLs on it.", metavar="HOST[:PORT]")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, option(_ACCESS, "A web application on it may use the API.", metavar="https://HOST[:PORT]")
     ] = None,
     max_request_mb: Annotated[
         float, option(_LIMITS, "The largest request, in MiB.", min=0.001, max=4096)
@@ -66,6 +70,7 @@ def serve(
         api_key=api_key and api_key.strip(),
         allow_folder=tuple(allow_folder or ()),
         allow_host=tuple(allow_host or ()),
+        allow_origin=tuple(map(_parse_origin, allow_origin or ())),
         max_request_mb=max_request_mb,
         max_tokens=max_tokens,
         max_queue=max_queue,
@@ -77,3 +82,11 @@ def serve(
     if processor.task:
         print(processor.task.describe(), file=sys.stderr)
     run.serve(model, processor, dtype, quantize, compile, settings)
+
+
+def _parse_origin(text: str) -> str:
+    """The origin as a browser writes it, which is in lower case and without the scheme's usual port."""
+    origin = text.strip().lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[^\s/?#@*,]+", origin):
+        raise InputError(f"--allow-origin is {text!r}. Give a site without a path, such as http://localhost:3000.")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)

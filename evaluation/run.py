@@ -11,8 +11,7 @@ from pathlib import Path
 from ..data.dataset import Examples, list_errors
 from ..data.layouts import references_of
 from ..inference.prediction_file import Line, PredictionFile, check_output, claim_predictions, read_lines
-from ..inference.run import PredictionRun
-from ..loading.load import absolute, base_of, load_base_processor
+from ..inference.run import Run
 from ..utils.atomic_files import write_json
 from ..utils.distributed import on_main, say
 from ..utils.errors import InputError, located
@@ -29,19 +28,16 @@ PREDICTIONS, BASE_PREDICTIONS = "predictions.jsonl", "base-predictions.jsonl"
 class EvaluationRun:
     """Without `metrics`, the task and the references decide."""
 
-    run: PredictionRun
+    run: Run
     examples: Examples
     metrics: Sequence[str]
     out: Path
     normalize: bool = False
     review_below: float | None = None
 
-    def execute(self, base: str | None, overwrite: bool) -> Scores:
+    def execute(self, base: Run | None, overwrite: bool) -> Scores:
         """All processes call this."""
-        runs = {PREDICTIONS: self.run}
-        if base := base or base_of(self.run.model):
-            processor = load_base_processor(base, self.run.model, self.run.processor)
-            runs[BASE_PREDICTIONS] = replace(self.run, model=base, processor=processor)
+        runs = {PREDICTIONS: self.run} | ({BASE_PREDICTIONS: base} if base else {})
         scoring = on_main(self._scoring)
         on_main(self._check_examples, scoring)
         with claim_predictions(self.out / PREDICTIONS, self.examples, self.out):
@@ -49,9 +45,9 @@ class EvaluationRun:
             files = []
             for name, run in runs.items():
                 if name == BASE_PREDICTIONS:
-                    say(f"Now the base model, {base}. {run.processor.task.describe()}", sys.stderr)
+                    say(f"Now the base model, {run.name}. {run.describe()}", sys.stderr)
                 files.append(run.write(self.examples, self.out / name, overwrite))
-            return on_main(self._score, files, [absolute(run.model) for run in runs.values()], scoring)
+            return on_main(self._score, files, [run.name for run in runs.values()], scoring)
 
     def _check_examples(self, scoring: Scoring) -> None:
         """This comes before any weight is loaded."""
@@ -80,7 +76,7 @@ class EvaluationRun:
 
     def _scoring(self) -> Scoring:
         """Fields add the metric that scores each of them, and classes add macro F1 to their accuracy."""
-        task, metrics = self.run.processor.task, list(self.metrics)
+        task, metrics = self.run.task, list(self.metrics)
         if not metrics:
             metrics = [default_metric(task, [texts for _, texts in _references(self.examples)])]
         if task.fields:
@@ -112,7 +108,7 @@ class EvaluationRun:
         scores = scoring.summarize(outcomes, self.examples.name, models)
         for model, file in enumerate(files):
             file.rewrite(_with_scores(outcome, model) for outcome in outcomes)
-        write_report(self.out / REPORT, scores, outcomes, self.examples, self.run.processor.task)
+        write_report(self.out / REPORT, scores, outcomes, self.examples, self.run.task)
         write_json(self.out / SCORES, scores.to_dict())
         return scores
 

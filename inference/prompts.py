@@ -12,6 +12,7 @@ from ..processors.conversion import as_multimodal
 from ..processors.core.options import flatten_options
 from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.sequences import TokenSequence
+from ..processors.core.task import Task
 from ..processors.stock.processor import StockProcessor
 from ..utils.errors import InputError
 from .constraints import Schema, grammar_of, schema_dict
@@ -36,9 +37,14 @@ def override_task(
         fields=fields,
         processor_kwargs=processor_kwargs,
     )
-    if grammar_of(task.schema, task.choices):
-        _refuse_thinking(processor_kwargs or {})
+    check_task(task, processor_kwargs or {})
     return processor if task == processor.task else processor.with_task(task)
+
+
+def check_task(task: Task, processor_kwargs: Mapping[str, object]) -> None:
+    """Refuse a schema or choices that cannot be enforced, or that the caller's `processor_kwargs` contradict."""
+    if grammar_of(task.schema, task.choices):
+        _refuse_thinking(processor_kwargs)
 
 
 def matching_processor(processor: ProcessorMixin, model: PreTrainedModel) -> MultimodalProcessor:

@@ -11,7 +11,7 @@ from ..utils.atomic_files import replacing
 from ..utils.distributed import on_main, say
 from ..utils.errors import InputError
 from .prediction_file import PredictionFile, StalePredictions, check_output
-from .run import PredictionRun
+from .run import Run
 from .table import PredictionTable
 from .table_formats import write_csv, write_parquet
 from .workbook import MAX_ROWS, write_workbook
@@ -43,7 +43,7 @@ class TableFile:
             raise InputError(f"a sheet holds {MAX_ROWS - 1:,} rows, and not {len(examples):,}. Write .csv or .parquet.")
         self._require_unchanged()
 
-    def predict(self, run: PredictionRun, examples: Examples, overwrite: bool) -> PredictionFile:
+    def predict(self, run: Run, examples: Examples, overwrite: bool) -> PredictionFile:
         """Complete the hidden predictions. All processes call this."""
         try:
             return run.write(examples, self.lines, overwrite)

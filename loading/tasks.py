@@ -34,6 +34,11 @@ def task_of_record(record: RunRecord, processor: MultimodalProcessor) -> Task:
 
 
 def with_task_of(processor: MultimodalProcessor, source: MultimodalProcessor) -> MultimodalProcessor:
-    """`processor` with the task of `source`. A model of another family gets only the options that it knows."""
-    options = {name: value for name, value in source.task.processor_kwargs.items() if processor.takes(name)}
-    return processor.with_task(replace(source.task, processor_kwargs=options))
+    """`processor` with the task of `source`, which may be of another family."""
+    return with_known_options(processor, source.task)
+
+
+def with_known_options(processor: MultimodalProcessor, task: Task) -> MultimodalProcessor:
+    """`processor` with `task`, less the options that it does not know."""
+    options = {name: value for name, value in task.processor_kwargs.items() if processor.takes(name)}
+    return processor.with_task(replace(task, processor_kwargs=options))

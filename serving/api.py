@@ -38,7 +38,8 @@ def create_api(engine: Engine) -> FastAPI:
     def entry(name: str) -> dict[str, object]:
         """With the `task`, a client such as `polyvlm eval` can read a table as the model needs it."""
         task = asdict(replace(engine.processors[name].task, checkpoint_options={}))
-        return {"id": name, "object": "model", "created": started, "owned_by": "polyvlm", "task": task}
+        standard = {"id": name, "object": "model", "created": started, "owned_by": "polyvlm"}
+        return standard | {"task": task, "checksum": engine.settings.checksum}
 
     @app.get("/v1/models")
     async def models() -> dict[str, object]:

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -37,10 +38,28 @@ def is_loopback(host: str | None) -> bool:
 class Guard:
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self.app, self.settings = app, settings
+        # It comes before the checks, since a browser's preflight has no key, and a web application must read errors.
+        self._cors = CORSMiddleware(
+            self._guarded,
+            allow_origins=settings.allow_origin,
+            allow_methods=("GET", "POST"),
+            allow_headers=("*",),
+            allow_private_network=True,
+            expose_headers=("Retry-After",),
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self.app(scope, receive, send)
+        is_shared = self._is_allowed_origin(scope["path"], Headers(scope=scope))
+        await (self._cors if is_shared else self._guarded)(scope, receive, send)
+
+    def _is_allowed_origin(self, path: str, headers: Headers) -> bool:
+        """Another site gets only the API, and never with the password that the browser keeps for the page."""
+        is_named = "origin" in headers and self._cors.is_allowed_origin(headers["origin"])
+        return is_named and path.startswith("/v1/") and not headers.get("authorization", "").lower().startswith("basic")
+
+    async def _guarded(self, scope: Scope, receive: Receive, send: Send) -> None:
         size = 0
 
         async def receive_within_limit() -> Message:
@@ -71,9 +90,11 @@ class Guard:
         is_foreign = True
         with suppress(ValueError):
             is_renamed = not key and is_loopback(self.settings.host) and not is_loopback(urlsplit(f"//{host}").hostname)
-            is_foreign = is_renamed or ("origin" in headers and urlsplit(headers["origin"]).netloc != host)
+            is_other_site = "origin" in headers and urlsplit(headers["origin"]).netloc != host
+            is_foreign = is_renamed or (is_other_site and not self._is_allowed_origin(path, headers))
         if is_foreign:
-            raise Refusal(403, "this server takes no requests from other sites. Behind a proxy, set `--api-key`.")
+            remedy = "`--allow-origin` lets one in. Behind a proxy, set `--api-key`."
+            raise Refusal(403, f"this server takes no requests from other sites. {remedy}")
         if not _ROUTES.fullmatch(path):
             raise Refusal(404, "there is nothing at this path. The API is under /v1.")
         self.settings.check_size(int(headers.get("content-length", 0)))

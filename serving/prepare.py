@@ -6,12 +6,13 @@ import sys
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from ..inference.prompts import encode_prompt, override_task
+from ..inference.prompts import encode_prompt
 from ..inference.runner import Runner
 from ..inference.sampling import SAMPLING_OPTIONS
 from ..processors.core.messages import Message, media_of, parse_messages
 from ..processors.core.options import BUDGET_OPTIONS, MEDIA_GROUPS, check_names
 from ..processors.core.processor import MultimodalProcessor
+from ..processors.core.task import Task
 from ..processors.stock.processor import StockProcessor
 from ..utils.defaults import DEFAULT_MAX_NEW_TOKENS
 from ..utils.errors import InputError, located
@@ -52,11 +53,11 @@ class Preparer:
 
     def _choose_format(self, job: Job, request: ChatRequest) -> None:
         _require_open(job)
-        job.format = format_of(request, self.processors[job.model].task)
+        job.format = format_of(request, Task() if request.task else self.processors[job.model].task)
 
     def _encode(self, job: Job, request: ChatRequest, messages: list[Message]) -> None:
         _require_open(job)
-        processor, grammar = _with_options(self.processors[job.model], request.mm_processor_kwargs), job.format.grammar
+        processor, grammar = _with_options(self.processors[job.model], request), job.format.grammar
         messages = with_tool_history(parse_messages(messages), processor)
         _lower_detail(messages, processor)
         messages, variables = job.format.ask(messages, processor)
@@ -88,10 +89,11 @@ def _require_open(job: Job) -> None:
         raise Refusal(503, "the request was given up.")
 
 
-def _with_options(processor: MultimodalProcessor, options: Mapping[str, object]) -> MultimodalProcessor:
-    """`processor` with a request's `mm_processor_kwargs`."""
-    own = json.loads(json.dumps(processor.task.processor_kwargs, default=str))
-    if not (changed := [name for name, value in options.items() if own.get(name) != value]):
+def _with_options(processor: MultimodalProcessor, request: ChatRequest) -> MultimodalProcessor:
+    """`processor` with the `task` and the `mm_processor_kwargs` of `request`."""
+    options, own = request.mm_processor_kwargs, json.loads(json.dumps(processor.task.processor_kwargs, default=str))
+    changed = [name for name, value in options.items() if own.get(name) != value]
+    if not changed and not request.task:
         return processor
     with located("`mm_processor_kwargs`"):
         check_names(changed, (*processor.option_names(), *MEDIA_GROUPS.values()))
@@ -101,7 +103,7 @@ def _with_options(processor: MultimodalProcessor, options: Mapping[str, object])
                 f"a request cannot change this model's `{min(refused)}`. Start the server with it in "
                 "`--processor-kwargs`, or with `--task`."
             )
-        return override_task(processor, processor_kwargs=options)
+        return processor.with_task((Task() if request.task else processor.task).override(processor_kwargs=options))
 
 
 def _lower_detail(messages: list[Message], processor: MultimodalProcessor) -> None:

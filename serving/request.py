@@ -223,6 +223,7 @@ class ChatRequest(_OpenBody):
     top_logprobs: int = Field(0, ge=0, le=20)
     reasoning_effort: str | None = None
     chat_template_kwargs: _TemplateOptions = _TemplateOptions()
+    task: Literal["none"] | None = None  # As `--task none`, for a client that applies a task itself.
     mm_processor_kwargs: dict[str, object] = {}  # vLLM's name for the processor's options.
 
     @field_validator("stop", mode="before")

@@ -1,13 +1,17 @@
 """One run of `polyvlm serve`: take the port, load the model, and serve until Ctrl-C."""
 
+import json
 import os
 import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from hashlib import sha256
 
 import uvicorn
 
+from ..loading.identity import config_checksum, weights_identity
 from ..loading.load import base_of, load_base_processor, load_config, load_model
 from ..processors.core.limits import is_set, limits
 from ..processors.core.processor import MultimodalProcessor
@@ -55,6 +59,8 @@ def load_engine(
     settings: ServerSettings,
 ) -> Engine:
     """As in `polyvlm eval`, an adapter's base gets the adapter's task."""
+    identity = [weights_identity(model), config_checksum(model), dtype, quantize]
+    settings = replace(settings, checksum=sha256(json.dumps(identity).encode()).hexdigest()[:16])
     processors = {settings.name: processor}
     if base := base_of(model):
         processors[BASE] = load_base_processor(base, model, processor)

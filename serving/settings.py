@@ -16,10 +16,12 @@ class ServerSettings:
     api_key: str | None = None
     allow_folder: tuple[Path, ...] = ()
     allow_host: tuple[str, ...] = ()
+    allow_origin: tuple[str, ...] = ()
     max_request_mb: float = 32
     max_tokens: int = 4096
     max_queue: int = 32
     batch_size: int = BATCH_SIZE
+    checksum: str | None = None  # Of the model, so that a client can tell when another has taken its name.
 
     @property
     def max_request_bytes(self) -> int:

@@ -85,3 +85,23 @@ def test_other_sites_sizes_and_paths(minicpm):
         assert refusal(content=b"{") == refusal(content=b"[" * 5_000) == 400
         assert refusal("/v1/embeddings") == refusal("/docs") == 404
         assert client.engine.counts()["waiting"] == 0
+
+
+def test_an_allowed_origin_gets_the_api_and_no_other_does(minicpm):
+    site = {"Origin": "http://localhost:3000"}
+    preflight = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization, x-own"}
+    with serving(minicpm.folder, allow_origin=(site["Origin"],), api_key="k") as client:
+        key, models = {"Authorization": "Bearer k"}, f"{client.url}/v1/models"
+        allowed = [
+            httpx.options(f"{client.url}/v1/chat/completions", headers=site | preflight),
+            httpx.get(models, headers=site | key),
+            httpx.get(models, headers=site),
+        ]
+        refused = [
+            httpx.get(models, headers=key | {"Origin": "http://localhost:3001"}),
+            httpx.get(models, headers=site, auth=("", "k")),
+            httpx.get(f"{client.url}/health", headers=site),
+        ]
+    assert [response.status_code for response in allowed + refused] == [200, 200, 401, 403, 403, 403]
+    shared_with = [response.headers.get("access-control-allow-origin") for response in allowed + refused]
+    assert shared_with == [site["Origin"]] * 3 + [None] * 3

@@ -1,0 +1,1 @@
+"""`predict` and `eval` with a model behind an OpenAI-compatible server."""
