@@ -16,6 +16,7 @@ from .roles import MEDIA_ROLES, NAMES, PAIR_ROLES, QUESTION_KEYS, ReadOptions, m
 from .turns import role_of
 from .values import Fields, as_list, is_filled, is_within, keyword, leaves, parse_list
 
+_PREDICTED = "predicted_"
 _SAMPLED = 10  # Filled cells of each column.
 
 
@@ -38,6 +39,13 @@ class Columns:
         # `predict` reads no field, so a column with such a name is free for the role that the caller gives it.
         named = set(leaves(options.columns)) if options.purpose == "predict" else set()
         self.fields = field_columns(options.task.fields or (), [name for name in self.names if name not in named])
+        # A table that `predict` wrote can be trained on. Its predictions stand in for the answers that it lacks.
+        self._has_predictions = options.purpose == "train" and {"confidence", "error"} <= self.names.keys()
+        if self._has_predictions and options.task.fields:
+            predicted = [name.removeprefix(_PREDICTED) for name in self.names if name.startswith(_PREDICTED)]
+            columns = {key: _PREDICTED + name for key, name in field_columns(options.task.fields, predicted).items()}
+            columns |= self.fields
+            self.fields = {field: columns[field] for field in options.task.fields if field in columns}
         self.roles = options.roles_among([name for name in self.names if name not in self.fields.values()])
         self.named = dict(self.roles)
         self._take_fields(options)
@@ -92,11 +100,16 @@ class Columns:
         replies = self._candidates("response", [row for row in self._sample if not _is_answered(row, conversations)])
         if "text" in self.free and not conversations and "prompt" not in self.roles:
             replies.append("text")
+        if self._has_predictions and not replies and not conversations and "prediction" in self.free:
+            replies.append("prediction")
         if options.purpose == "predict" or "chosen" in self.roles:
             self.roles["ignore"] = [*self.roles.get("ignore", ()), *self.roles.pop("response", replies)]
         elif not self.fields:
             self._assign("response", replies)
             self._assign("_references", ["_references"] if "_references" in self.names else [])
+        answers = [*self.fields.values(), *self.roles.get("response", ())]
+        if self._has_predictions and any(name == "prediction" or name.startswith(_PREDICTED) for name in answers):
+            self._assign("prediction error", ["error"] if "error" in self.free else [])
         if options.purpose != "predict" and (marks := list(filter(self._is_loss_mark, self.free))):
             self.roles["loss mark"] = marks
 

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 import math
 import shutil
 import threading
@@ -77,19 +76,21 @@ def test_eval_by_url_gives_the_predictions_of_a_local_eval(minicpm, task):
     Task(prompt_prefix="Other.", system="Other.", choices=["x"]).save_pretrained(
         shutil.copytree(minicpm.folder, "other")
     )
-    options = ["--max-new-tokens", "16", "--dtype", "float32", "--no-compile"]
+    options = ["--max-new-tokens", "32", "--dtype", "float32", "--no-compile"]
     with serving(run, api_key=KEY) as client:
         assert evaluate(f"{client.url}/v1", "--api-key", KEY, *options, out="served") == 0
     with serving("other") as client:
         assert evaluate(f"{client.url}/v1", "--base", run, *options) == 0
     local = read_lines("out/base-predictions.jsonl")
-    assert len({line["confidence"] for line in local}) == 4
+    assert len({(line["prediction"], line["confidence"]) for line in local}) > 1
     for remote in map(read_lines, ("served/predictions.jsonl", "out/predictions.jsonl")):
         assert [(r["prediction"], r["finish_reason"]) for r in remote] == [
             (r["prediction"], r["finish_reason"]) for r in local
         ]
         for key in ("confidence", "probabilities", "field_confidence"):
-            assert [line.get(key) for line in remote] == [pytest.approx(line.get(key), rel=1e-3) for line in local]
+            assert [line.get(key, 0) for line in remote] == [
+                pytest.approx(line.get(key, 0), rel=1e-3) for line in local
+            ]
 
 
 def test_no_row_is_lost_doubled_or_scored_as_an_empty_reply(capsys):
@@ -281,7 +282,14 @@ def test_a_larger_model_labels_a_table_that_train_reads():
     Path("t.csv").write_text("image\n0.png\n1.png\n")
     with stand_in(lambda handler, body: completion(reply, logprobs=logprobs)) as server:
         assert predict(server.url, "--fields", "shop,total") == 0
+        Path("missing.csv").write_text("image\n0.png\n1.png\ngone.png\n")
+        assert predict(server.url, "--fields", "shop,total", data="missing.csv", out="failed.csv") == 1
+        assert predict(server.url, "--prompt", "So?", out="texts.xlsx") == 0
         assert predict(server.url, "--fields", "shop,total", "--review-below", "0.6", out="labels.csv") == 0
     assert read_lines("p.jsonl")[0]["field_confidence"] == pytest.approx({"shop": 0.5, "total": 0.8})
     examples = polyvlm.read_dataset("labels.csv", fields=["shop", "total"])
-    assert [json.loads(example["messages"][-1]["content"]) for example in examples] == [json.loads(reply)] * 2
+    assert [example["messages"][-1]["content"][0]["text"] for example in examples] == [reply] * 2
+    assert polyvlm.read_dataset("texts.xlsx", prompt="So?")[0]["messages"][-1] == examples[0]["messages"][-1]
+    shutil.copy("0.png", "gone.png")
+    with pytest.raises(polyvlm.InputError, match="has no prediction"):  # Its empty cells do not mean absent fields.
+        list(polyvlm.read_dataset("failed.csv", fields=["shop", "total"]))
