@@ -67,7 +67,8 @@ class Preparer:
         prompt = encode_prompt(processor, messages, grammar, variables)
         options = request.model_dump(include=set(SAMPLING_OPTIONS))
         options["max_new_tokens"] = self._max_tokens(request, len(prompt.ids))
-        job.request = self.runners[job.model].request(prompt, grammar, options, request.stop, job.on_text)
+        runner = self.runners[job.model]
+        job.request = runner.request(prompt, grammar, options, request.stop, job.on_text, choices=job.format.choices)
         job.request.top_logprobs = request.top_logprobs
         if job.done:  # The client has left meanwhile.
             job.cancel()

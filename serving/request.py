@@ -13,6 +13,7 @@ from ..utils.errors import InputError
 from .settings import Refusal
 
 _MOST_FIELDS = 100  # In one object.
+_MOST_LABEL_CHARACTERS = 20_000
 # OpenAI's fields that do not bear on the reply. Others that the server does not know are left out with a warning.
 _IGNORED = ("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prediction")
 _IGNORED_IN_MESSAGES = ("name", "parsed", "refusal", "annotations", "id")
@@ -169,7 +170,14 @@ class NamedChoice(BaseModel):
 class _StructuredOutputs(_Body):
     """This is vLLM's field, since OpenAI's API cannot keep a reply to one of some labels."""
 
-    choice: list[Annotated[str, Field(min_length=1, max_length=1000)]] = Field(min_length=1, max_length=1000)
+    choice: list[Annotated[str, Field(min_length=1)]] = Field(min_length=1, max_length=1000, fail_fast=True)
+
+    @field_validator("choice")
+    @classmethod
+    def _check_length(cls, labels: list[str]) -> list[str]:
+        if sum(map(len, labels)) > _MOST_LABEL_CHARACTERS:  # The model scores every token of every label.
+            raise ValueError(f"the labels have more than {_MOST_LABEL_CHARACTERS:,} characters in all")
+        return labels
 
 
 class _JsonSchema(BaseModel):

@@ -52,7 +52,6 @@ def test_chat(minicpm):
     assert chat.finish_reason == "length"
 
 
-CHAIN = {f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(5000)} | {"d5000": {}}
 LOOK_AHEAD = {"type": "object", "properties": {"code": {"type": "string", "pattern": "^(?=a)b$"}}}
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
@@ -64,13 +63,12 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
             {"type": "object", "properties": {"items": {"items": LOOK_AHEAD}}},
             "in `items.code`: the pattern.*look-ahead",
         ),
-        ({"$ref": "#/$defs/d0", "$defs": CHAIN}, "too complex"),
         ({"const": "x" * 10**6}, "more than 1,000,000 characters"),
         ({"$ref": "#"}, "no JSON follows it"),
         slow({"type": "object", "required": [f"p{n}" for n in range(50_000)]}, "too complex"),
         slow({"allOf": [{"type": "integer", "multipleOf": n} for n in (9973, 9967, 9949, 9941)]}, "too complex"),
     ],
-    ids=["pattern", "chain of references", "long", "circular", "overflows the stack", "never ends"],
+    ids=["pattern", "long", "circular", "overflows the stack", "never ends"],
 )
 def test_a_schema_that_llguidance_cannot_take_is_refused(schema, cause):
     with pytest.raises(polyvlm.InputError, match=cause):

@@ -152,8 +152,8 @@ def test_the_longest_chain_of_references_that_is_allowed_is_enforced(minicpm):
         ({"schema": {"total": "number"}}, "no `type`"),
         ({"schema": {"type": str}}, "not JSON"),
         ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"schema": {"type": "string", "pattern": "^(?!a)b"}}, r"\(\?!a\)b error: look-around.* not supported\)"),
-        ({"schema": chain_of_references(5000)}, "5,001 different `.ref`s"),
+        ({"schema": {"type": "string", "pattern": "^(?!a)b"}}, r"\(\?!a\)b/ is refused: look-around.* not supported\)"),
+        ({"schema": chain_of_references(5000)}, "too complex"),
     ],
 )
 def test_bad_options_are_refused_at_once(minicpm, options, cause):
