@@ -34,6 +34,7 @@ class _Tree:
         """`logits`, of shape (1, vocabulary), and `cache` are those at the end of the prompt."""
         self.request, self.cache, self._first_logits = request, cache, logits
         self.choices = _tokenize(request, logits.shape[1])
+        self._ends = set(self.choices.values())
         self._following: dict[Tokens, set[int]] = defaultdict(set)
         for tokens in self.choices.values():
             for length, token in enumerate(tokens):
@@ -53,12 +54,14 @@ class _Tree:
             logprobs, following = log_softmax(rows[length]), list(self._following[start])
             self._logprobs |= zip([(*start, token) for token in following], logprobs[following].tolist(), strict=True)
             self._stop_logprobs[start] = logprobs[stop_ids].logsumexp(0).item()
-            if start in self.choices.values() and (logprob := self._bound(start)) > self._best_logprob:
+            if start in self._ends and (logprob := self._bound(start)) > self._best_logprob:
                 self._best_logprob, self.best_reply = logprob, [*start, stop_ids[logprobs[stop_ids].argmax()]]
                 self.request.record_all(rows, self.best_reply)
 
     def unread(self) -> list[Tokens]:
         """The choices to read next. Of those with the same unread start, one tells how much the others matter."""
+        if self.request.done:
+            return []
         bounds = {tokens: self._bound(tokens) for tokens in self.choices.values() if tokens not in self._stop_logprobs}
         best = self._best_logprob if self.best_reply else max(bounds.values())
         skipped, by_start = 0.0, {}
@@ -100,9 +103,7 @@ def score_choices(
     for group in [batch] if splits else (batch.of([request], batch.turn) for request in unscored):
         trees = _read_prompts(group, kwargs, reuses_cache, splits)
         joins = splits or (not backend.is_stock and is_joinable(trees[0].cache))
-        while branches := [
-            _Branch(tree, tokens) for tree in trees if not tree.request.done for tokens in tree.unread()
-        ]:
+        while branches := [_Branch(tree, tokens) for tree in trees for tokens in tree.unread()]:
             for part in _divided(branches, min(most_tokens, _CACHED_TOKENS) if joins else 0):
                 if group.turn:
                     group.turn.before_module()

@@ -1,7 +1,7 @@
 """`polyvlm.predict`: a reply to each of many examples, computed in batches and given in order."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 
 from transformers import PreTrainedModel, ProcessorMixin
@@ -43,9 +43,10 @@ class Prediction:
     text: str | None = None
     error: str | None = None
     finish_reason: FinishReason | None = None
-    confidence: float | None = None
-    probabilities: dict[str, float] | None = None
-    field_confidence: dict[str, float] | None = None
+    # The last digits of these depend on the batch, so they do not decide whether two predictions are equal.
+    confidence: float | None = field(default=None, compare=False)
+    probabilities: dict[str, float] | None = field(default=None, compare=False)
+    field_confidence: dict[str, float] | None = field(default=None, compare=False)
 
 
 def predict(

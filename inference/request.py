@@ -8,7 +8,7 @@ import torch
 
 from ..processors.core.sequences import TokenSequence
 from ..processors.core.text import TextEncoder
-from .confidence import ALTERNATIVES, Confidence, TokenLogprob, confidence_of, confidence_of_text
+from .confidence import ALTERNATIVES, IMPOSSIBLE, Confidence, TokenLogprob, confidence_of, confidence_of_text
 from .logprobs import Logprobs
 from .prefix import Prefix
 from .sampling import Sampler
@@ -65,15 +65,17 @@ class Request:
 
     def confidence(self, schema: Mapping[str, object] | None) -> Confidence:
         """How sure the model is of the finished reply, which follows `schema` if there is one."""
-        if len(self.probabilities) > 1:
+        if self.probabilities:
+            logprobs = self.logprobs.values(self.ids)
+            # A probability of 1 says nothing if there is no other choice, or if the logits have overflowed.
+            if len(self.probabilities) == 1 or IMPOSSIBLE in logprobs:
+                return confidence_of_text(logprobs) | Confidence(probabilities=self.probabilities)
             return Confidence(confidence=self.probabilities.get(self.text, 0.0), probabilities=self.probabilities)
         if len(self.logprobs) < len(self.ids):
             return Confidence()
-        if schema is not None:
-            return confidence_of(self.token_logprobs(), schema)
-        confidence = confidence_of_text(self.logprobs.values(self.ids))
-        # A single choice has a probability of 1, which says nothing.
-        return confidence | Confidence(probabilities=self.probabilities) if self.probabilities else confidence
+        if schema is None:
+            return confidence_of_text(self.logprobs.values(self.ids))
+        return confidence_of(self.token_logprobs(), schema)
 
     def extend(self, tokens: Iterable[int]) -> None:
         for token in tokens:

@@ -34,6 +34,14 @@ def asked(monkeypatch):
     return prompts
 
 
+def lines_in_any_batch():
+    """The lines of the file. The last digits of a confidence depend on the batch."""
+    return [
+        {key: pytest.approx(value, rel=1e-4, abs=0) if key == "confidence" else value for key, value in line.items()}
+        for line in read_lines(OUT)
+    ]
+
+
 def test_the_lines(run, minicpm, capsys):
     assert run() == 0
     expected = polyvlm.predict(minicpm.model, minicpm.processor, "t.csv", max_new_tokens=4)
@@ -45,13 +53,13 @@ def test_the_lines(run, minicpm, capsys):
 
 def test_a_file_that_ends_within_a_line_is_completed(run, asked):
     assert run() == 0
-    whole = OUT.read_bytes()
+    whole, expected = OUT.read_bytes(), lines_in_any_batch()
     third = len(b"".join(whole.splitlines(keepends=True)[:3]))
     for size, left in ((4, 5), (third - 1, 3), (third + 30, 2), (len(whole), 0)):
         OUT.write_bytes(whole[:size])
         asked.clear()
         assert run("--batch-size", "2") == 0
-        assert (OUT.read_bytes(), len(asked)) == (whole, left)
+        assert (read_lines(OUT), len(asked)) == (expected, left)
 
 
 def test_bad_examples_are_lines_and_are_tried_again(run, asked, capsys):
@@ -61,8 +69,8 @@ def test_bad_examples_are_lines_and_are_tried_again(run, asked, capsys):
     assert "t.csv, row 3: image '1.png'" in capsys.readouterr().err
     Path("away.png").rename("1.png")
     assert (run(), len(asked)) == (0, 5)
-    mended = OUT.read_bytes()
-    assert (run("--overwrite"), len(asked), OUT.read_bytes()) == (0, 10, mended)
+    mended = lines_in_any_batch()
+    assert (run("--overwrite"), len(asked), read_lines(OUT)) == (0, 10, mended)
 
 
 def test_what_another_command_wrote_is_not_lost(run, table, minicpm, capsys):
@@ -102,12 +110,12 @@ def test_a_schema_and_choices(run, minicpm, capsys):
 def test_two_processes_write_what_one_does(run, minicpm, table):
     table.write_text(table.read_text() + "gone.png,So?,no\n" + "".join(f",Text {n}?,no\n" for n in range(7)))
     assert run() == 1
-    expected = OUT.read_bytes()
+    expected = lines_in_any_batch()
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     arguments = command(minicpm.folder, "--batch-size", "1", "--overwrite")
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(
         [*launch, "--nproc-per-node=2", "-m", "polyvlm", *arguments], env=environment, capture_output=True, text=True
     )
-    assert OUT.read_bytes() == expected
+    assert read_lines(OUT) == expected
     assert (result.returncode, result.stdout.count("has 12 predictions"), result.stderr.count("gone.png")) == (1, 1, 1)

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
 import polyvlm
 from polyvlm import Chat, predict
@@ -110,6 +111,19 @@ def test_a_quantized_model(onevision):
     assert_plain(*polyvlm.load(onevision.folder, dtype="float32", quantize="4bit"))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "config",
+    [
+        LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], init_lora_weights=False),
+        PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+    ],
+    ids=["lora", "virtual tokens"],
+)
+def test_an_adapter(onevision, config):
+    assert_plain(get_peft_model(onevision.load(), config).eval(), onevision.processor)
+
+
 @pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.filterwarnings("error:The model decodes without")
 def test_fields_alone_in_a_batch_and_compiled(onevision, compile, request):
@@ -149,6 +163,24 @@ def test_no_option_changes_the_probability_of_a_reply(onevision, options):
         [math.log(one.confidence) for one in predict(model, onevision.processor, QUESTIONS, **options)], expected
     )
     assert len(encoded) == 1
+
+
+def test_neither_does_the_checkpoints_generation_config(onevision):
+    model = onevision.load()
+    model.generation_config.update(suppress_tokens=[*range(99)], max_new_tokens=3)
+    [prediction] = predict(model, onevision.processor, QUESTIONS[1:])
+    assert_close(math.log(prediction.confidence), Plain(model, onevision.processor).generated(QUESTIONS[1]))
+
+
+def test_padding_after_a_stop_string_does_not_count(onevision):
+    options = {"max_new_tokens": 6, "suppress_tokens": [*range(94, 256)]}  # That leaves printable characters.
+    [first] = predict(onevision.model, onevision.processor, QUESTIONS[:1], **options)
+    options["stop_strings"] = [first.text[1]]
+    solo, batched = (
+        list(predict(onevision.model, onevision.processor, QUESTIONS, batch_size=n, **options)) for n in (1, 2)
+    )
+    assert len(solo[0].text) != len(solo[1].text)
+    assert_close(*([math.log(one.confidence) for one in predictions] for predictions in (solo, batched)))
 
 
 def test_sampled_replies(onevision):
@@ -207,10 +239,10 @@ def test_chat_has_those_of_its_last_reply(onevision):
 def test_logits_that_overflow_give_no_nan(onevision):
     model = onevision.load()
     model.get_output_embeddings().register_forward_hook(lambda *arguments: arguments[-1] * math.inf)
-    for options in ({"max_new_tokens": 2}, {"choices": LABELS}):
+    for options in ({"max_new_tokens": 2}, {"choices": ["a", "bb"]}):
         [prediction] = predict(model, onevision.processor, QUESTIONS[1:], **options)
         json.dumps(vars(prediction), allow_nan=False)
-        assert prediction.confidence < 0.5
+        assert prediction.confidence == 0
 
 
 def test_a_file_without_confidences_is_resumed(onevision, tmp_path):
