@@ -38,6 +38,7 @@ STEERING = (
 )
 
 Setting = Callable[[str], Any]
+Processor = Callable[..., torch.Tensor]
 
 
 def needs_forward_pass(setting: Setting) -> bool:
@@ -46,18 +47,33 @@ def needs_forward_pass(setting: Setting) -> bool:
 
 
 def as_processors(
-    setting: Setting, width: int, stop_ids: Sequence[int], device: torch.device
-) -> dict[str, transformers.LogitsProcessor]:
-    """The processor for each common option that is set, in the order of `generate`. The prompts have `width` tokens."""
+    setting: Setting, starts: Sequence[int], stop_ids: Sequence[int], device: torch.device
+) -> dict[str, Processor]:
+    """The processor for each common option that is set, in the order of `generate`.
+
+    `starts` has the position at which each sequence's reply begins. They differ if some replies are under way.
+    """
     stops = list(stop_ids)
-    makers: dict[str, Callable[[Any], transformers.LogitsProcessor]] = {
+    makers: dict[str, Callable[[Any], Processor]] = {
         "sequence_bias": transformers.SequenceBiasLogitsProcessor,
         "no_repeat_ngram_size": transformers.NoRepeatNGramLogitsProcessor,
         "bad_words_ids": lambda ids: transformers.NoBadWordsLogitsProcessor(ids, stops or None),
-        "min_new_tokens": lambda count: transformers.MinNewTokensLengthLogitsProcessor(width, count, stops, device),
+        "min_new_tokens": lambda count: _for_each_sequence(
+            [transformers.MinNewTokensLengthLogitsProcessor(start, count, stops, device) for start in starts]
+        ),
         "suppress_tokens": lambda ids: transformers.SuppressTokensLogitsProcessor(ids, device),
-        "begin_suppress_tokens": lambda ids: transformers.SuppressTokensAtBeginLogitsProcessor(ids, width, device),
+        "begin_suppress_tokens": lambda ids: _for_each_sequence(
+            [transformers.SuppressTokensAtBeginLogitsProcessor(ids, start, device) for start in starts]
+        ),
     }
     if not stops:  # Then no reply can end early.
         del makers["min_new_tokens"]
     return {name: make(value) for name, make in makers.items() if (value := setting(name))}
+
+
+def _for_each_sequence(processors: Sequence[Processor]) -> Processor:
+    def process(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        rows = zip(processors, input_ids.split(1), scores.split(1), strict=True)
+        return torch.cat([processor(ids, row) for processor, ids, row in rows])
+
+    return process

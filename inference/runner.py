@@ -194,7 +194,8 @@ class Runner:
                     return
             batch = Batch(requests, self.backend, self.processor, self.features, turn)
             if not needs_forward_pass(self.setting):
-                moved = as_processors(self.setting, batch.width, self._stop_ids(), self.backend.device)
+                starts = [batch.width - len(request.ids) for request in requests]
+                moved = as_processors(self.setting, starts, self._stop_ids(), self.backend.device)
                 kwargs |= dict.fromkeys(moved)
                 kwargs["logits_processor"] = [*moved.values(), *kwargs.get("logits_processor", ())]
             batch.generate(kwargs, not needs_scores, self.uses_caches, rereads)

@@ -164,6 +164,7 @@ def test_an_adapter_shares_features_with_its_base_only_if_they_are_equal(minicpm
     server.compare()
 
 
+@pytest.mark.slow
 def test_a_compiled_reply_takes_every_step_in_the_kernel(minicpm, needs_compiler, monkeypatch):
     server = Server(*polyvlm.load(minicpm.folder, dtype="float32", compile=True))
     steps, run_kernel = [], KernelSteps._run_kernel
@@ -191,7 +192,7 @@ def test_a_short_request_runs_at_once_and_a_longer_one_joins_the_batch(server):
     server.compare()
 
 
-@pytest.mark.parametrize("cache_bytes", [2**26, 0])
+@pytest.mark.parametrize("cache_bytes", slow_but([2**26, 0], 2**26))
 def test_when_long_replies_take_every_place(minicpm, cache_bytes):
     """Without room in the cache, the replies beyond one batch read their prompts again."""
     server = Server(minicpm.load(), minicpm.processor, 1, cache_bytes)
@@ -207,7 +208,7 @@ def test_when_long_replies_take_every_place(minicpm, cache_bytes):
     server.compare()
 
 
-@pytest.mark.parametrize("keeps_cache", [True, False])
+@pytest.mark.parametrize("keeps_cache", slow_but([True, False], True))
 def test_a_stream_of_short_requests_starves_no_long_one(server, keeps_cache):
     server.models.runners["tuned"].uses_caches = keeps_cache
     long = server.ask([user(image(90, 60), "Go on. " * 30)], 10)
@@ -222,6 +223,7 @@ def test_a_stream_of_short_requests_starves_no_long_one(server, keeps_cache):
     server.compare(*list(server.asked)[3:])
 
 
+@pytest.mark.slow
 def test_a_short_request_runs_inside_the_encoder_of_another_and_with_its_own_adapter(adapter):
     server = Server(*polyvlm.load(adapter, dtype="float32"), names=("tuned", "base"))
     for outer, inner in (("tuned", "base"), ("base", "tuned")):
@@ -243,6 +245,31 @@ def test_a_short_request_runs_inside_the_encoder_of_another_and_with_its_own_ada
     server.compare()
 
 
+def test_the_checkpoints_min_new_tokens_counts_from_the_start_of_each_reply(minicpm):
+    model = minicpm.load()
+    model.generation_config.update(min_new_tokens=12, sequence_bias=[[model.generation_config.eos_token_id[:1], 100.0]])
+    server = Server(model, minicpm.processor)
+    at(server.ask("Go on.", 40, grammar=None), 3, lambda: server.ask("Hi", 40, grammar=None))
+    server.run()
+    assert [len(request.ids) for request in server.ended] == [13, 13]
+
+
+def test_choices_are_scored_beside_other_requests(server):
+    labels, asked = ["cat", "cow", "dog"], []
+
+    def classify():
+        asked.append(server.ask(PICTURE, 9, grammar=grammar_of(None, labels)))
+        asked[0].choices = labels
+        server.ask([user(image(40, 50), "Go on.")], 10)
+
+    at(server.ask("Go on.", 12), 2, classify)
+    server.run()
+    chat = polyvlm.Chat(server.model, server.processor)
+    assert asked[0].text == chat.send(PICTURE[0]["content"], choices=labels, do_sample=False)
+    assert asked[0].probabilities == pytest.approx(chat.probabilities, abs=1e-4)
+    server.compare(*asked)
+
+
 def test_a_reply_goes_on_inside_a_slow_prompt(server, clock):
     first, lengths = server.ask("Go on.", 20), []
     at(first, 2, lambda: server.ask(PICTURE, 1))
@@ -253,7 +280,7 @@ def test_a_reply_goes_on_inside_a_slow_prompt(server, clock):
     server.compare()
 
 
-@pytest.mark.parametrize("error", [ZeroDivisionError, torch.OutOfMemoryError])
+@pytest.mark.parametrize("error", slow_but([ZeroDivisionError, torch.OutOfMemoryError], ZeroDivisionError))
 def test_a_neighbour_that_fails_or_leaves_changes_no_reply(minicpm, error):
     server = Server(minicpm.load(), minicpm.processor)
     good = server.ask("Go on.", 16, do_sample=True, seed=1)
