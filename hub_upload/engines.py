@@ -159,7 +159,10 @@ def instructions(
         keywords = images | frames | text_options(task) | variables
         keywords |= {"load_audio_from_video": True} if hears else {}
         carried = (*images, *VIDEO_OPTIONS, *AUDIO_FLAGS, *(() if depends_on_image(processor) else BUDGET_OPTIONS))
-        others = {name: options[name] for name in options if name not in carried}
+        others = {name: value for name, value in processor.image_options().items() if name not in carried}
+        grouped = options.get("videos_kwargs", {})
+        if for_videos := {name: value for name, value in grouped.items() if value != images.get(name)}:
+            others["videos_kwargs"] = for_videos
 
     if template.reads("thinking_mode"):  # vLLM writes DeepSeek's prompt itself, and thinks unless it is told not to.
         thinks = variables.get("thinking_mode") == "thinking" or bool(variables.get("thinking"))

@@ -1,11 +1,11 @@
-"""Writing a GGUF export: a merged checkpoint that holds the task, which llama.cpp's converter then reads."""
+"""Writing a GGUF export: its steps, and the commands that run the result."""
 
 import json
 import shlex
 import shutil
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,15 +14,13 @@ import torch
 
 from ...processors.core.processor import MultimodalProcessor
 from ...processors.core.task import TASK_FILE
-from ...processors.stock.processor import StockProcessor
 from ...utils.errors import InputError, printable, writing
 from ..card import Usage, write_card
 from ..check import dtype_that_fits
-from ..engines import Instruction, write_image_settings, write_stock_files
-from ..json_files import read_object, write_object
+from ..engines import Instruction
+from ..json_files import read_object
 from ..manifest import Manifest
-from ..model_files import CONFIG, GENERATION_CONFIG, LICENCES, MODELFILE, TEMPLATES, find_files
-from ..side_files import read_processor, scrub_configs, with_source_task, write_side_files
+from ..model_files import CONFIG, LICENCES, MODELFILE, find_files
 from ..snippet import example_media
 from ..source import SourceModel
 from ..staging import REPEAT, require_room
@@ -30,9 +28,10 @@ from ..tensors import total_size, write_tensors
 from ..weights import WeightPlan
 from . import add_keys
 from .check import check_in_llama_cpp
+from .checkpoint import write_processor, write_task
 from .images import ImagePlan, plan_images
 from .llama_cpp import SERVER, LlamaCpp
-from .prompts import MODEL, PROJECTOR, end_of_turn, llama_cpp_template, modelfile
+from .prompts import MODEL, PROJECTOR
 
 FILES = (MODEL, PROJECTOR, MODELFILE)
 # float16 is the default, since it keeps more of a small update than bfloat16 does.
@@ -72,7 +71,7 @@ class GgufExport:
         check_dtype = dtype_that_fits(weights) if self.check and self.llama_cpp.server else None
         (merged := draft / "merged").mkdir()
         with writing("the export", REPEAT):
-            processor = _write_processor(self.source, weights, merged)
+            processor = write_processor(self.source, weights, merged)
         if "image" not in processor.markers or "image" not in getattr(weights.config, "loaded_modalities", ["image"]):
             raise InputError("the model has no tower, so there is no projector to write. Export one that sees images.")
         self.llama_cpp.require_support(read_object(merged / CONFIG))
@@ -83,7 +82,7 @@ class GgufExport:
         for difference in differences:
             warnings.warn(difference, stacklevel=3)
         with writing("the export", REPEAT):
-            _write_task(processor, weights, images, merged, draft)
+            write_task(processor, weights, images, merged, draft)
             write_tensors(weights.tensors, merged, lambda line: None)
         self._convert(processor, merged, draft, images, Path(name).name)
         for file in find_files(merged, LICENCES, TASK_FILE):
@@ -118,75 +117,6 @@ class GgufExport:
             converted = (draft / PROJECTOR).rename(merged / PROJECTOR)
             entries = (f"{key}={value}" for key, value in images.keys.items())
             self.llama_cpp.run(Path(add_keys.__file__), converted, draft / PROJECTOR, *entries)
-
-
-def _write_processor(source: SourceModel, weights: WeightPlan, merged: Path) -> MultimodalProcessor:
-    """Write the config and the processor's files, with the task's options for images, and return the processor."""
-    write_side_files(source, weights.changed_config(), merged, with_code=False)
-    saved = read_processor(merged, source.files.hub_id or source.files.folder)
-    processor = with_source_task(saved, source)
-    processor.task.save_pretrained(merged)
-    if isinstance(processor, StockProcessor):
-        write_stock_files(processor, merged)
-    else:
-        write_image_settings(processor, saved, merged)
-    scrub_configs(merged, with_code=False)
-    return processor
-
-
-def _write_task(
-    processor: MultimodalProcessor, weights: WeightPlan, images: ImagePlan, merged: Path, draft: Path
-) -> None:
-    """Put the task where the converter reads it, and write the Modelfile."""
-    config, generation = read_object(merged / CONFIG) | images.config, read_object(merged / GENERATION_CONFIG)
-    if images.tile_size:
-        config["vision_config"]["image_size"] = images.tile_size
-        _cut_positions(weights, images.tile_size)
-    write_object(merged / CONFIG, config)
-    _update(merged / "preprocessor_config.json", images.settings)
-    if nested := read_object(merged / "processor_config.json").get("image_processor"):
-        _update(merged / "processor_config.json", {"image_processor": nested | images.settings})
-
-    for name in find_files(merged, TEMPLATES):
-        (merged / name).unlink()
-    (merged / "chat_template.jinja").write_text(llama_cpp_template(processor), encoding="utf-8", newline="\n")
-    stops, sampling = _stop_tokens(processor, weights, generation), _sampling(generation)
-    _update(merged / "tokenizer_config.json", {"eos_token": end_of_turn(processor, stops)})
-    write_object(merged / GENERATION_CONFIG, sampling | {"repetition_penalty": sampling["repeat_penalty"]})
-    (draft / MODELFILE).write_text(modelfile(processor, stops, sampling), encoding="utf-8", newline="\n")
-
-
-def _update(path: Path, values: dict[str, Any]) -> None:
-    if content := read_object(path):
-        write_object(path, content | values)
-
-
-def _cut_positions(weights: WeightPlan, tile_size: int) -> None:
-    """llama.cpp gives a tile's patches the rows of the position table in order, so it gets only those that are used."""
-    modules = weights.model.named_modules()
-    name, module = next((name, module) for name, module in modules if hasattr(module, "position_ids_for"))
-    rows = module.position_ids_for(tile_size // weights.config.vision_config.patch_size)
-    stored = next(stored for stored, slot in weights.slots.items() if slot.name == f"{name}.position_embedding.weight")
-    table = weights.tensors[stored]
-    weights.tensors[stored] = replace(table, shape=(len(rows), *table.shape[1:]), load=lambda: table.load()[rows])
-
-
-def _stop_tokens(processor: MultimodalProcessor, weights: WeightPlan, generation: dict[str, Any]) -> list[str]:
-    if isinstance(processor, StockProcessor):
-        return processor.tokenizer.convert_ids_to_tokens(processor.stop_ids)
-    ids = generation.get("eos_token_id") or []
-    stated = processor.tokenizer.convert_ids_to_tokens(ids if isinstance(ids, list) else [ids])
-    return list(dict.fromkeys([*weights.model.base_model.stop_tokens, *stated]))
-
-
-def _sampling(generation: dict[str, Any]) -> dict[str, float]:
-    """The checkpoint's way to choose tokens. Without these, llama.cpp and Ollama would sample in their own ways."""
-    defaults = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}
-    sampling = {
-        name: default if generation.get(name) is None else generation[name] for name, default in defaults.items()
-    }
-    penalty = {"repeat_penalty": generation.get("repetition_penalty") or 1.0}
-    return (sampling if generation.get("do_sample") else {"temperature": 0.0}) | penalty
 
 
 def _other_differences(source: SourceModel, processor: MultimodalProcessor) -> list[str]:

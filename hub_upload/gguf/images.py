@@ -36,7 +36,7 @@ def plan_images(processor: MultimodalProcessor, model_type: str) -> ImagePlan:
     options = processor.image_options()
     images = (processor.configured() if isinstance(processor, StockProcessor) else processor).image_processor
     settings = images.to_dict() | processor.fixed_image_options()
-    if {"max_image_size", "do_image_splitting"} <= settings.keys():
+    if {"max_image_size", "do_image_splitting"} <= settings.keys() and not isinstance(processor, StockProcessor):
         plan = _longest_edge(processor, settings)
     elif "max_patches" in settings and "crop_to_patches" in settings:
         plan = _tile_count(settings, options.get("crop_to_patches", True))

@@ -63,7 +63,7 @@ class LlamaCpp:
         folder = self.converter.resolve().parent
         paths = [str(folder), str(folder / "gguf-py"), *filter(None, sys.path)]
         process = subprocess.run(
-            [sys.executable, *(("-P", "-c", _WITH_POLYVLM) if with_polyvlm else ()), script, *arguments],
+            [sys.executable, "-P", *(("-c", _WITH_POLYVLM) if with_polyvlm else ()), script, *arguments],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONIOENCODING": "utf-8"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

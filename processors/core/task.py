@@ -122,7 +122,7 @@ class Task:
             del values["schema"]
         options = values.pop("processor_kwargs", {})
         entries = [f"{name.replace('_', ' ')} {_shortened(value)}" for name, value in values.items()]
-        entries += [f"{name}={_shortened(value)}" for name, value in options.items()]
+        entries += [f"{name}={_shortened(value)}" for name, value in options.items() if value != {}]
         return printable(f"Task: {'; '.join(entries) or 'none, so the checkpoint is asked with its own defaults'}.")
 
     def _set_fields(self) -> dict[str, Any]:

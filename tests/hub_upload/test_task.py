@@ -167,3 +167,11 @@ def test_image_tokens_holds_in_transformers_own_image_processor(checkpoints, tmp
     pixels = images([QUESTION[0]["content"][0]["image"]], return_tensors="pt", **tiled)["pixel_values"]
     assert pixels.numel() == expected["pixel_values"].numel() < checkpoints(name).inputs(QUESTION).pixel_values.numel()
     assert any("inputs can differ there" in line and "image_tokens" in line for line in lines) != is_exact
+
+
+def test_the_tiling_that_train_chooses_holds_in_other_programs_without_a_caveat(checkpoints, tmp_path):
+    size, lines = {"size": {"longest_edge": 24}}, []
+    run = with_task(checkpoints("smolvlm"), tmp_path / "run", processor_kwargs={"images_kwargs": size})
+    export(run, tmp_path / "out", "base", progress=lines.append)
+    assert json.loads(vllm_flags(lines)["--mm-processor-kwargs"]) == size
+    assert not any("can differ" in line or "videos_kwargs" in line for line in lines)
