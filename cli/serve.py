@@ -41,6 +41,9 @@ def serve(
     max_tokens: Annotated[int, option(_LIMITS, "The longest reply to ask for.", min=1)] = ServerSettings.max_tokens,
     max_queue: Annotated[int, option(_LIMITS, "The most requests that wait.", min=1)] = ServerSettings.max_queue,
     batch_size: Annotated[int, option(_LIMITS, "The most requests in a batch.", min=1)] = ServerSettings.batch_size,
+    cache_mb: Annotated[
+        int, option(_LIMITS, "The memory for earlier media and conversations, in MiB. 0 keeps none.", min=0)
+    ] = ServerSettings.cache_mb,
     task: options.Task = None,
     prompt: Annotated[str | None, option(options.TASK, "The question for a message with media and no text.")] = None,
     system: options.System = None,
@@ -75,6 +78,7 @@ def serve(
         max_tokens=max_tokens,
         max_queue=max_queue,
         batch_size=batch_size,
+        cache_mb=cache_mb,
     )
     processor = task_processor(
         model, task, system, processor_kwargs, thinking, schema, choices, prompt, image_tokens=image_tokens

@@ -20,13 +20,13 @@ class ConversationKeys:
     `Prefix.for_prompt` then compares the ids and the media.
     """
 
-    current: bytes  # Of the model's name and all messages.
+    current: bytes  # Of the model's name, the tools and all messages.
     previous: bytes | None  # The same for the messages before the last reply.
     items: list[bytes]  # Of the tensors of each image, video or audio clip.
 
     @classmethod
     def of(cls, model: str, request: ChatRequest, prompt: TokenSequence) -> "ConversationKeys":
-        digest, previous = hashlib.sha256(ascii(model).encode()), None
+        digest, previous = hashlib.sha256(ascii((model, request.model_dump(include={"tools"}))).encode()), None
         for message in request.messages:
             if message.role == "assistant":
                 previous = digest.digest()

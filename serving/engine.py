@@ -21,7 +21,6 @@ from .settings import Refusal, ServerSettings
 
 # An idle model waits this long for requests that are being prepared, to start them as one batch. Media takes longer.
 _GATHER_SECONDS, _GATHER_MEDIA_SECONDS = 0.05, 0.5
-_CACHE_BYTES = 2**30
 _FEATURE_SHARE = 0.25  # Of the cache. An item's features are far smaller than its keys and values in all layers.
 
 
@@ -36,12 +35,13 @@ class Engine:
         self.task, backend = self.processors[settings.name].task, backend_of(model)
         # A stock model may take a video as images, which only its processor knows.
         self.modalities = tuple(self.processors[settings.name].markers) if backend.is_stock else backend.modalities
-        feature_bytes = int(_CACHE_BYTES * _FEATURE_SHARE)
+        cache_bytes = settings.cache_mb * 2**20
+        feature_bytes = int(cache_bytes * _FEATURE_SHARE)
         models = ServedModels(model, self.processors, settings.batch_size, feature_bytes)
         if backend.is_stock:
             print("Checking how this model can be batched and cached.", file=sys.stderr)
             models.check_shortcuts(self.modalities)
-        self._scheduler = Scheduler(models, ConversationCache(_CACHE_BYTES - feature_bytes), settings.batch_size)
+        self._scheduler = Scheduler(models, ConversationCache(cache_bytes - feature_bytes), settings.batch_size)
         self._preparer = Preparer(self.processors, models.runners, settings)
         self.default_max_tokens = self._preparer.default_max_tokens
         self._changed = Condition()

@@ -21,6 +21,7 @@ class ServerSettings:
     max_tokens: int = 4096
     max_queue: int = 32
     batch_size: int = BATCH_SIZE
+    cache_mb: int = 1024
     checksum: str | None = None  # Of the model, so that a client can tell when another has taken its name.
 
     @property

@@ -40,3 +40,10 @@ def test_only_a_follow_up_to_the_same_model_gets_a_prefix(adapter):
         assert work("base", *follow_up) == (True, True)  # This adapter changes the encoder too.
         other = {"role": "user", "content": [about(png())[0], {"type": "text", "text": "What is that?"}]}
         assert work("tiny", other, *follow_up[1:]) == (False, True)
+
+
+def test_without_a_cache_each_request_encodes_its_image(minicpm):
+    with serving(minicpm.folder, cache_mb=0) as client:
+        encoded = count_calls(client.engine.model.get_encoder("image"))
+        assert text(client, about(png())) == text(client, about(png()))
+    assert len(encoded) == 2
