@@ -6,11 +6,15 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from typing import Any
 
 import torch
+from sklearn.datasets import load_sample_images
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import polyvlm
@@ -19,7 +23,7 @@ from tests.helpers import Checkpoint, encode, pil_image, user
 from tests.tiny import TINY_MODELS
 
 from .digits import load_digits
-from .harness import HEADER, Work, compare
+from .harness import HEADER, Side, Work, compare
 
 SETTINGS: dict[str, Any] = {"max_new_tokens": 32, "min_new_tokens": 32, "do_sample": False}
 TOPICS = ("tea", "the moon", "a bicycle chain", "rain in the mountains", "bees", "an old bridge", "chess", "the sea")
@@ -80,9 +84,35 @@ def memory(counts: tuple[int, ...]) -> Iterator[str]:
             yield f"{count:,} examples: a peak of {usage.ru_maxrss / 1024:,.0f} MiB"
 
 
+def reading_ahead(count: int, delay: float) -> Work:
+    """Photos from a local server that waits `delay` seconds. `predict` reads ahead in a list, not in an iterator."""
+    model, processor = polyvlm.load(DEFAULT_MODEL, compile=True)
+    photo = Path(load_sample_images().filenames[1]).read_bytes()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            time.sleep(delay)
+            self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + photo)
+
+    server = HTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    examples = [[user({"type": "image", "url": f"http://127.0.0.1:{server.server_port}/"}, "What is this?")]] * count
+    options = {"do_image_splitting": False, "max_image_size": {"longest_edge": 256}}
+
+    def side(wrap: Callable[[Any], Any]) -> Side:
+        def work() -> None:
+            settings: dict[str, Any] = {"batch_size": 1, "processor_kwargs": options, "max_new_tokens": 2}
+            if not all(prediction.text for prediction in polyvlm.predict(model, processor, wrap(examples), **settings)):
+                raise SystemExit("An example has no reply.")
+
+        return lambda: work
+
+    return Work(f"Files that take {delay:g} s, per example", side(list), side(iter), "In turn", units=count)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("speed", "memory"))
+    parser.add_argument("what", choices=("speed", "memory", "reading"))
     parser.add_argument("--examples", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
@@ -90,7 +120,8 @@ def main() -> None:
         print(*memory((1_000, 10_000)), sep="\n")
         return
     print(HEADER)
-    for work in works(options.examples):
+    reading = (reading_ahead(options.examples, delay) for delay in (0, 0.2))
+    for work in reading if options.what == "reading" else works(options.examples):
         print(compare(work, options.rounds, 0, 0).row(), flush=True)
 
 

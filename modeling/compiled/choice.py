@@ -5,12 +5,17 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import torch
 from transformers import CompileConfig
 
 from ..core.adapters import unwrap
+from ..optimizations.widened_matmul import emulated_dtypes
 from .build import Unavailable, compiler, kernel, run_compiler
 from .step import KernelSteps
 from .weights import KernelWeights, has_kernel
+
+# The step multiplies in float32. With more sequences, a decoder that is wider is faster by bfloat16 instructions.
+_NARROW_DECODER, _WIDE_SEQUENCES = 1024, 16
 
 
 def compile_decoding(wrapped: Any) -> None:
@@ -36,9 +41,13 @@ def compile_if_possible(model: Any) -> None:
     """
     if unwrap(model) is model and has_kernel(model):
         with suppress(Unavailable):
-            KernelWeights(model, quantize_head=False)
+            weights = KernelWeights(model, quantize_head=False)
             kernel()
-            model.compiled_steps = partial(KernelSteps, quantize_head=False, warn=False)
+            is_native = (
+                model.dtype == torch.bfloat16 and model.dtype not in emulated_dtypes() and not weights.is_quantized
+            )
+            limit = _WIDE_SEQUENCES if is_native and weights.width > _NARROW_DECODER else None
+            model.compiled_steps = partial(KernelSteps, quantize_head=False, warn=False, max_sequences=limit)
 
 
 def use_torch_compile(model: Any) -> None:

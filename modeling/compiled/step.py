@@ -45,8 +45,15 @@ class KernelSteps:
     The cache remains a `DynamicCache`, but its tensors become views of one buffer that has room to grow.
     """
 
-    def __init__(self, model: MultimodalForCausalLM, quantize_head: bool = True, warn: bool = True) -> None:
+    def __init__(
+        self,
+        model: MultimodalForCausalLM,
+        quantize_head: bool = True,
+        warn: bool = True,
+        max_sequences: int | None = None,
+    ) -> None:
         self.model, self.quantize_head, self.warn = model, quantize_head, warn
+        self.max_sequences = max_sequences or MAX_SEQUENCES
         self._buffer = torch.empty(0)
         self._views: tuple[torch.Tensor, ...] = ()
         self._is_verified = self._is_refused = False
@@ -55,7 +62,7 @@ class KernelSteps:
         try:
             if (
                 not self._is_refused
-                and _is_decoding_step(inputs)
+                and _is_decoding_step(inputs, self.max_sequences)
                 and self._can_use(inputs["cache"], inputs["input_ids"])
             ):
                 logits = self._run_kernel(inputs) if self._is_verified else self._run_and_verify(inputs)
@@ -155,7 +162,7 @@ class KernelSteps:
             layer.keys, layer.values = keys, values
 
 
-def _is_decoding_step(inputs: dict[str, Any]) -> bool:
+def _is_decoding_step(inputs: dict[str, Any], max_sequences: int) -> bool:
     """Whether the call adds one token to each sequence of an ordinary cache, and asks only for the logits."""
     ids, cache, mask = inputs.get("input_ids"), inputs.get("cache"), inputs.get("attention_mask")
     others = (
@@ -163,7 +170,7 @@ def _is_decoding_step(inputs: dict[str, Any]) -> bool:
     )
     if any(torch.is_tensor(value) or value for value in others) or inputs.get("position_ids") is None:
         return False
-    if ids is None or ids.shape[1] != 1 or len(ids) > MAX_SEQUENCES or type(cache) is not DynamicCache:
+    if ids is None or ids.shape[1] != 1 or len(ids) > max_sequences or type(cache) is not DynamicCache:
         return False
     if not (length := cache.get_seq_length()) or cache.offloading:
         return False

@@ -11,10 +11,10 @@ from torch._dynamo.utils import counters
 
 import polyvlm
 from polyvlm.loading.load import load_model
-from polyvlm.modeling.compiled import build
+from polyvlm.modeling.compiled import build, choice
 
 from ...helpers import GREEDY, assert_close, count_calls, image, user
-from .common import WITH_EXPERTS, WITH_LOGITS, assert_equals_plain, compiled, with_adapter
+from .common import WITH_EXPERTS, WITH_LOGITS, assert_equals_plain, compiled, kernel_runs, with_adapter
 
 
 @pytest.mark.parametrize("name", ["llava-onevision", "intern-s1-moe"])
@@ -60,6 +60,17 @@ def test_the_commands_default_falls_back_quietly(checkpoints, obstacle, tmp_path
 def test_the_commands_default_keeps_the_head_of_a_quantized_model(onevision):
     model = load_model(str(onevision.folder), "float32", "4bit", "cpu", compile=None)
     assert_equals_plain(model, onevision.inputs([user("Hi")]))
+
+
+@pytest.mark.usefixtures("needs_compiler")
+def test_the_commands_default_leaves_a_wide_decoders_large_batches_to_bfloat16(onevision, monkeypatch):
+    monkeypatch.setattr(choice, "emulated_dtypes", frozenset)
+    monkeypatch.setattr(choice, "_NARROW_DECODER", 0)
+    model = load_model(str(onevision.folder), "bfloat16", None, "cpu", compile=None)
+    for count in (16, 17):
+        with kernel_runs() as runs:
+            model.generate(**onevision.inputs([[user("Hi")]] * count), max_new_tokens=2, min_new_tokens=2)
+        assert runs.called == (count == 16)
 
 
 def test_virtual_tokens_and_a_wrong_value(onevision, tmp_path, capsys):
