@@ -8,7 +8,11 @@ const MOST_CLASSES = 10;
 /** The elements for a `reply`. `choice` is from the stream's last chunk. */
 export function answerOf(reply, { finish_reason, confidence, field_confidence, probabilities }) {
   if (finish_reason === "length") {
-    const status = element("p", { class: "status failed" }, "The reply was cut off at the length limit. Try fewer pages.");
+    const status = element(
+      "p",
+      { class: "status failed" },
+      "The reply was cut off at the length limit. Try fewer pages.",
+    );
     return [element("p", { class: "text", dir: "auto" }, reply), status];
   }
   if (probabilities) return classesOf(reply, probabilities);
@@ -33,7 +37,9 @@ function classesOf(reply, probabilities) {
   const ranked = Object.entries(probabilities).sort(([, a], [, b]) => b - a);
   const rows = ranked
     .filter(([name], rank) => rank < MOST_CLASSES || name === reply)
-    .map(([name, probability]) => row([element("th", { scope: "row", dir: "auto" }, name)], probability, name === reply));
+    .map(([name, probability]) =>
+      row([element("th", { scope: "row", dir: "auto" }, name)], probability, name === reply),
+    );
   const others = ranked.length - rows.length;
   return [
     element("p", { class: "verdict text", dir: "auto" }, reply),

@@ -10,7 +10,10 @@ const { task, sampling } = settings;
 export const notices = byId("chat-notices");
 const draft = new Draft(update);
 const conversations = settings.base
-  ? [new Conversation(settings.base, "Base", options, update), new Conversation(settings.model, "Tuned", options, update)]
+  ? [
+      new Conversation(settings.base, "Base", options, update),
+      new Conversation(settings.model, "Tuned", options, update),
+    ]
   : [new Conversation(settings.model, null, options, update)];
 let pendingSend = null; // Set while a question waits for its attachments to be checked.
 
@@ -107,7 +110,9 @@ byId("chat-description").textContent = [
   acceptedKinds && `Drop ${acceptedKinds} anywhere on this page.`,
   settings.base && "The base model and the tuned one both answer.",
   acceptedKinds && prompt && `Without a question, the model is asked: ${prompt}`,
-].filter(Boolean).join(" ");
+]
+  .filter(Boolean)
+  .join(" ");
 byId("panes").append(...conversations.map(({ pane }) => pane));
 settings.examples.forEach(addExample);
 

@@ -38,7 +38,7 @@ export class Draft {
   /** Wait until every attachment is checked, and say whether all that were waited for passed. */
   async checked() {
     const refusals = this.#refusals;
-    for (let checks; checks !== this.#checks; ) await (checks = this.#checks);
+    for (let checks; checks !== this.#checks;) await (checks = this.#checks);
     return refusals === this.#refusals;
   }
 

@@ -4,7 +4,10 @@ import { button, byId, element, listOf } from "./elements.js";
 import { checkSize, Failure, inspect, settings } from "./server.js";
 
 const PLURALS = { image: ["PDFs", "images"], video: ["videos"], audio: ["audio"] };
-export const acceptedKinds = listOf(settings.modalities.flatMap((modality) => PLURALS[modality]), "disjunction");
+export const acceptedKinds = listOf(
+  settings.modalities.flatMap((modality) => PLURALS[modality]),
+  "disjunction",
+);
 
 /** `part` goes into a message. It holds the content, so the file may change or vanish after this. */
 export async function readFile(file, signal) {

@@ -33,7 +33,8 @@ if (hasTask) {
 }
 receiveFiles(
   (files) => views[current].addFiles(files),
-  () => notify(views[current].notices, "That was not a file, and this page opens no links. Save it, and drop the file."),
+  () =>
+    notify(views[current].notices, "That was not a file, and this page opens no links. Save it, and drop the file."),
 );
 document.title = `${settings.model} - polyvlm`;
 byId("model-name").textContent = byId("model-name").title = settings.model;

@@ -48,7 +48,8 @@ const CONVERSATION_ADVICE = {
 function failureOf(status, error, advice) {
   const code = status === 413 ? "request_too_large" : error?.code;
   if (code in advice) return new Failure(advice[code]);
-  if (status === 401) return new Failure("The server no longer accepts your key. Open the page again in a new tab.", true);
+  if (status === 401)
+    return new Failure("The server no longer accepts your key. Open the page again in a new tab.", true);
   if (status === 429) return new Failure("The server is busy with other requests. Try again in a moment.", true);
   const message = error?.message ?? `the server answered with the status ${status}.`;
   return new Failure(message[0].toUpperCase() + message.slice(1), status >= 500 || status === 408);

@@ -83,6 +83,13 @@ def pdf(pages):
     return file.getvalue()
 
 
+def sound():
+    with wave.open(file := io.BytesIO(), "wb") as writer:
+        writer.setparams((1, 2, 16000, 0, "NONE", ""))
+        writer.writeframes(bytes(range(256)) * 64)
+    return file.getvalue()
+
+
 def user(content):
     return {"role": "user", "content": content}
 
@@ -103,6 +110,16 @@ def begin_endless_reply(visitor, question="Go on"):
     visitor.set_longest(ENDLESS)
     visitor.send(question)
     expect(visitor.texts().last).to_have_text(BEGUN)
+
+
+@contextmanager
+def checks_held(visitor):
+    """The files that are added inside are still being checked at its end."""
+    held = []
+    visitor.page.route("**/inspect", lambda route: held.append(route), times=1)
+    yield
+    wait_until(lambda: visitor.page.evaluate("true") and held)  # Playwright runs handlers only during its own calls.
+    held[0].continue_()
 
 
 def wait_until_idle(client):
@@ -184,13 +201,10 @@ def test_a_dropped_connection_loses_only_the_reply_under_way(visit, client):
 
 
 def test_a_double_click_on_send_is_one_turn(visitor, client):
-    held = []
-    visitor.page.route("**/inspect", lambda route: held.append(route), times=1)
-    with visitor.page.expect_request("**/inspect"):
+    with checks_held(visitor):
         visitor.choose({"a.png": png()})
-    visitor.box.fill("What is this?")
-    visitor.button("Send").dblclick()  # The image is still being checked.
-    held[0].continue_()
+        visitor.box.fill("What is this?")
+        visitor.button("Send").dblclick()
     expect_replies(visitor, client, about(png()))
 
     visitor.choose({"b.png": png(1)})
@@ -201,10 +215,12 @@ def test_a_double_click_on_send_is_one_turn(visitor, client):
 
 
 def test_a_damaged_file_is_named_and_the_others_stay(visitor, client, tmp_path):
-    visitor.box.fill("What is this?")
-    visitor.choose({"two pages.pdf": pdf(2), "cut.png": png()[:99], "b.png": png(1)})
+    with checks_held(visitor):
+        visitor.send("What is this?", {"two pages.pdf": pdf(2), "cut.png": png()[:99], "b.png": png(1)})
     expect(visitor.notice).to_have_text(re.compile(r"^cut\.png was not attached\. It cannot be decoded"))
+    expect(visitor.button("Send")).to_be_enabled()
     expect(visitor.attachments).to_have_text(["two pages.pdf", "b.png"])
+    expect(visitor.box).to_have_value("What is this?")
 
     clip = Path(write_video(tmp_path / "clip.mp4", 8, 4)).read_bytes()
     others = {
@@ -223,13 +239,6 @@ def test_a_damaged_file_is_named_and_the_others_stay(visitor, client, tmp_path):
     visitor.button("Send").click()
     expect_replies(visitor, client, [about(pdf(2), "document")[0], *about(png(1))])
     expect(visitor.questions().get_by_role("img")).to_have_count(3)
-
-
-def sound():
-    with wave.open(file := io.BytesIO(), "wb") as writer:
-        writer.setparams((1, 2, 16000, 0, "NONE", ""))
-        writer.writeframes(bytes(range(256)) * 64)
-    return file.getvalue()
 
 
 def test_video_and_audio(visit, checkpoints, tmp_path):
