@@ -15,7 +15,7 @@ export async function readFile(file, signal) {
   const bytes = await file.arrayBuffer().catch(() => {
     throw new Failure("It cannot be opened. If it is a folder, choose the files in it.");
   });
-  // Some browsers play a clip only if it has its type. No other type is passed on, since it could be that of a web page.
+  // Some browsers play a clip only if it has its type. Any other type could be that of a web page.
   const content = new Blob([bytes], { type: /^(audio|video)\/[\w.-]+$/.test(file.type) ? file.type : "" });
   const { kind, pages } = await inspect(content, signal);
   const url = await new Promise((resolve) => {

@@ -20,6 +20,7 @@ const { limits } = settings;
 const amount = (value) => value?.toLocaleString("en", { maximumSignificantDigits: 6 });
 const mebibytes = (bytes) => `${(bytes / 2 ** 20).toLocaleString("en", { maximumSignificantDigits: 3 })} MiB`;
 const minutes = (seconds) => (seconds < 120 ? `${amount(seconds)} seconds` : `${amount(seconds / 60)} minutes`);
+const mostItems = amount(limits.media_per_prompt);
 const mostFileBytes = (limits.request_bytes * 3) / 4; // A request holds its files in base64.
 
 // The server's own messages advise a programmer. These take their place, by the error's code.
@@ -29,7 +30,7 @@ const FILE_ADVICE = {
   file_bytes: "It is too large. Use a smaller copy.",
   pixels: `It has more than ${amount(limits.pixels)} pixels. Use a smaller copy.`,
   document_pages: `It has more than ${amount(limits.document_pages)} pages. Split it into shorter documents.`,
-  media_per_prompt: `It has more than ${amount(limits.media_per_prompt)} pages. Split it into shorter documents.`,
+  media_per_prompt: `It has more than ${mostItems} pages. Split it into shorter documents.`,
   audio_seconds: `Its audio is longer than ${minutes(limits.audio_seconds)}. Cut it into parts.`,
   video_seconds: `It is longer than ${minutes(limits.video_seconds)}. Cut it into parts.`,
   decoded_bytes: `It is too large once it is opened. ${SHORTEN_FILE}`,
@@ -39,7 +40,7 @@ const SHORTEN_CONVERSATION = "Send less text or fewer files, or start a new conv
 const CONVERSATION_ADVICE = {
   ...FILE_ADVICE,
   request_too_large: `A conversation can hold ${mebibytes(mostFileBytes)} of files and text. ${SHORTEN_CONVERSATION}`,
-  media_per_prompt: `A conversation can hold ${amount(limits.media_per_prompt)} pages, images and clips. ${SHORTEN_CONVERSATION}`,
+  media_per_prompt: `A conversation can hold ${mostItems} pages, images and clips. ${SHORTEN_CONVERSATION}`,
   decoded_bytes: `The conversation's files are too large together. ${SHORTEN_CONVERSATION}`,
   context_length_exceeded: `The conversation is longer than the model can read. ${SHORTEN_CONVERSATION}`,
 };
