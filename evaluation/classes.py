@@ -45,7 +45,8 @@ def _choices_by_answer(choices: tuple[str, ...]) -> dict[str, str]:
 
 def confusion_matrix(replies: Sequence[tuple[str, Sequence[str]]], choices: Sequence[str] = ()) -> Confusion:
     """`replies` has each reply with its references. The classes are the `choices`, and then the other references."""
-    pairs, spellings = [], {}
+    pairs = []
+    spellings: dict[str, str] = {}
     for reply, references in replies:
         reply, *references = map(without_reasoning, (reply, *references))
         pairs.append(classify(reply, references, choices))

@@ -1,6 +1,7 @@
 """The report's plot of what passes without review at each threshold."""
 
 from io import StringIO
+from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
@@ -12,7 +13,7 @@ from .review import TARGET_ACCURACY, ReviewCurve
 
 _POINTS = 101
 _INK, _ACCURACY, _SHARE = "#808080", "#2f81d6", "#d9730d"  # They read on a light page and on a dark one.
-_STYLE = {
+_STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "polyvlm",
     "axes.spines.top": False,

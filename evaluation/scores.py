@@ -94,7 +94,8 @@ class Scoring:
         scored = [outcome for outcome in outcomes if not outcome.error]
         errors = [outcome.error for outcome in outcomes if outcome.error]
         model, *bases = (self._model_scores(scored, side, name) for side, name in enumerate(models))
-        scores = Scores(data, self.normalize, len(scored), errors, model, self._constant_scores(scored), *bases)
+        constant = self._constant_scores(scored)
+        scores = Scores(data, self.normalize, len(scored), errors, model, constant, next(iter(bases), None))
         for name in self.metrics if bases else ():
             scores.difference[name] = model.metrics[name] - bases[0].metrics[name]
             scores.interval[name] = paired_interval(_column(scored, 1, name), _column(scored, 0, name))

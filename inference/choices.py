@@ -132,7 +132,7 @@ def _read_prompts(batch: Batch, kwargs: Mapping[str, Any], reuses_cache: bool, s
     trees = []
     for index, request in enumerate(batch.requests):
         own = split_cache(cache, index, batch.width - request.length) if cache and splits else cache
-        trees.append(_Tree(request, logits[index], own if reuses_cache else None))
+        trees.append(_Tree(request, logits[index], own if reuses_cache and isinstance(own, DynamicCache) else None))
     return trees
 
 

@@ -59,11 +59,11 @@ def as_processors(
         "no_repeat_ngram_size": transformers.NoRepeatNGramLogitsProcessor,
         "bad_words_ids": lambda ids: transformers.NoBadWordsLogitsProcessor(ids, stops or None),
         "min_new_tokens": lambda count: _for_each_sequence(
-            [transformers.MinNewTokensLengthLogitsProcessor(start, count, stops, device) for start in starts]
+            [transformers.MinNewTokensLengthLogitsProcessor(start, count, stops, str(device)) for start in starts]
         ),
-        "suppress_tokens": lambda ids: transformers.SuppressTokensLogitsProcessor(ids, device),
+        "suppress_tokens": lambda ids: transformers.SuppressTokensLogitsProcessor(ids, str(device)),
         "begin_suppress_tokens": lambda ids: _for_each_sequence(
-            [transformers.SuppressTokensAtBeginLogitsProcessor(ids, start, device) for start in starts]
+            [transformers.SuppressTokensAtBeginLogitsProcessor(ids, start, str(device)) for start in starts]
         ),
     }
     if not stops:  # Then no reply can end early.

@@ -102,7 +102,7 @@ class PredictionRun(Run):
         state, files = processes(), FeatureFiles.default()
         device_map = "auto" if state.num_processes == 1 else {"": state.device} if has_accelerator() else None
         model = load_model(self.model, self.dtype, self.quantize, device_map, compile=self.compile)
-        features = files and FeatureCache(model, for_model(self.processor, model), files=files)
+        features = FeatureCache(model, for_model(self.processor, model), files=files) if files else None
         predictor = Predictor(model, self.processor, self.batch_size, self.generate_kwargs, features)
         return predict_together(predictor, examples, indices)
 

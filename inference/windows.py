@@ -7,7 +7,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import TypeVar
 
-Raw, Ready = TypeVar("Raw"), TypeVar("Ready")
+Raw = TypeVar("Raw")
+Ready = TypeVar("Ready")
 # It may stop before the last of the examples, and then gets the rest in its next call.
 Prepare = Callable[[Iterator[Raw]], list[Ready]]
 

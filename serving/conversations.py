@@ -47,7 +47,7 @@ class ConversationCache:
 
     def get(self, key: bytes | None) -> Prefix | None:
         """The prefix stays, for a follow-up that is asked again or edited."""
-        return _copy(self._prefixes[key][0]) if key in self._prefixes else None
+        return _copy(self._prefixes[key][0]) if key is not None and key in self._prefixes else None
 
     def put(self, key: bytes, prefix: Prefix) -> None:
         if prefix.cache and (size := prefix.nbytes) <= self.budget:

@@ -20,8 +20,9 @@ def arguments_schema(function: Function) -> dict[str, object]:
     """A function takes no arguments besides those that it lists, and a small model would go on inventing some."""
     schema = {"type": "object"} | (function.parameters or {"properties": {}})
     properties, required = schema.get("properties"), schema.get("required", [])
-    is_plain = schema.keys() <= _PLAIN_KEYWORDS and isinstance(properties, dict) and isinstance(required, list)
-    if is_plain and all(str(name) in properties for name in required):
+    if not (isinstance(properties, dict) and isinstance(required, list)):
+        return schema
+    if schema.keys() <= _PLAIN_KEYWORDS and all(str(name) in properties for name in required):
         return schema | {"additionalProperties": False}
     return schema
 

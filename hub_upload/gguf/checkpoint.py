@@ -72,7 +72,8 @@ def _stop_tokens(processor: MultimodalProcessor, weights: WeightPlan, generation
         return processor.tokenizer.convert_ids_to_tokens(processor.stop_ids)
     ids = generation.get("eos_token_id") or []
     stated = processor.tokenizer.convert_ids_to_tokens(ids if isinstance(ids, list) else [ids])
-    return list(dict.fromkeys([*weights.model.base_model.stop_tokens, *stated]))
+    backbone: Any = weights.model.base_model
+    return list(dict.fromkeys([*backbone.stop_tokens, *stated]))
 
 
 def _sampling(generation: dict[str, Any]) -> dict[str, float]:

@@ -62,7 +62,7 @@ def _longest_edge(processor: MultimodalProcessor, settings: Options) -> ImagePla
     edge = max(tile, settings["size"]["longest_edge"]) if settings["do_image_splitting"] else tile
     plan = ImagePlan(tile, {"size": {"longest_edge": edge}})
     carried = {"size": {"longest_edge": max(edge, 2 * tile)}}
-    if tile != processor.task.checkpoint_options.get("max_image_size", settings["max_image_size"])["longest_edge"]:
+    if tile != (settings | processor.task.checkpoint_options)["max_image_size"]["longest_edge"]:
         carried["max_image_size"] = {"longest_edge": tile}
     remedy = f"Training with `--processor-kwargs '{json.dumps(carried)}'` would carry over."
     if depends_on_image(processor):

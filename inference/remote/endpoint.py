@@ -127,6 +127,7 @@ class Endpoint:
     ) -> Result:
         """POST `body`, or GET without one. `read` gets the answer, and raises `Failed` if that is not whole."""
         failures = 0
+        failure: InputError
         while True:
             wait, is_counted = _FIRST_WAIT * 2**failures, True
             try:

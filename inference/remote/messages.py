@@ -76,7 +76,7 @@ def _plain_jpeg(content: bytes, image: Image.Image) -> bytes | None:
             start = stop
         jpeg = b"".join(segments) + content[start : content.index(_JPEG_END, start)] + _JPEG_END
         plain = Image.open(io.BytesIO(jpeg))
-        if plain.mode in ("RGB", "L") and np.array_equal(plain.convert("RGB"), image):
+        if plain.mode in ("RGB", "L") and np.array_equal(np.asarray(plain.convert("RGB")), np.asarray(image)):
             return jpeg
     return None
 

@@ -16,7 +16,7 @@ from ...processors.core.sequences import TokenSequence
 from .features import ItemFeatures, join_features
 
 # Whatever the checkpoint's generation config says, these make `generate` read each prompt once, in one piece.
-_ONE_PASS = {
+_ONE_PASS: dict[str, object] = {
     "max_new_tokens": 1,
     "num_beams": 1,
     "num_return_sequences": 1,

@@ -49,7 +49,7 @@ def onednn_attention(
     """
     if isinstance(mask, ExampleMask):
         examples = zip(*(states.split(mask.flatten().tolist(), dim=2) for states in (query, key, value)), strict=True)
-        return torch.cat([onednn_attention(*example, None, scaling, is_causal=True) for example in examples], dim=1)
+        return torch.cat([onednn_attention(q, k, v, None, scaling, is_causal=True) for q, k, v in examples], dim=1)
     sequences = zip(query, key, value, [None] * len(query) if mask is None else mask[:, 0], strict=True)
     return torch.stack([_attend(*sequence, scaling, is_causal and mask is None) for sequence in sequences])
 
@@ -65,8 +65,9 @@ def _attend(
     """One sequence, a block of queries at a time. The backward pass computes each block's scores again."""
     key, value = key.contiguous(), value.contiguous()
     if _has_large_scores(query, key, scaling):
-        options = {"is_causal": is_causal, "scale": scaling, "enable_gqa": True}
-        output = nn.functional.scaled_dot_product_attention(query[None], key[None], value[None], mask, **options)
+        output = nn.functional.scaled_dot_product_attention(
+            query[None], key[None], value[None], mask, is_causal=is_causal, scale=scaling, enable_gqa=True
+        )
         return output[0].transpose(0, 1)
     needs_graph = torch.is_grad_enabled() and any(states.requires_grad for states in (query, key, value))
     outputs = []

@@ -112,7 +112,7 @@ class LlavaOnevisionProcessor(FamilyProcessor):
             "image_sizes": torch.tensor([[image.height, image.width]]),
             "image_num_tiles": torch.tensor([len(tiles)]),
         }
-        length = self._geometry.image_tokens(image.height, image.width, tiled)
+        length = self._geometry.image_tokens(image.height, image.width, bool(tiled))
         return Item(SPAN, [Span("image", self.image_token, length)], tensors)
 
     def _video(self, video: Video, options: Options) -> Item:

@@ -6,6 +6,7 @@ call, and an export's files can hold it.
 
 import math
 from functools import cached_property
+from typing import Any
 
 from PIL import Image
 
@@ -64,7 +65,8 @@ class EdgeRule(Rule):
 
     def __init__(self, check: Check) -> None:
         super().__init__(check)
-        self.side = check.stock.patch_size * check.stock.spatial_merge_size
+        stock: Any = check.stock
+        self.side = stock.patch_size * stock.spatial_merge_size
         self.untiled_tokens = math.ceil(self.images.size["longest_edge"] / self.side) ** 2
 
     def options(self, size: tuple[int, int], budget: float, enlarge: bool) -> Options:
