@@ -1,6 +1,7 @@
 """`polyvlm.load`: a model and its processor from a hub id, a folder, an adapter or a training run."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -170,6 +171,11 @@ def base_of(name: str) -> str | None:
 
 def load_config(name: str) -> PreTrainedConfig:
     """The config of the model `name`, or of its base if it is an adapter. Only a family's is a `MultimodalConfig`."""
+    if re.match(r"(?i)https?://|([^/]*@)?[\w.-]+:\d+/", name) and not Path(name).is_dir():  # It may hold a key.
+        raise InputError(
+            "the model is a server's address. Only `polyvlm predict` and `polyvlm eval` take one, written like "
+            "http://127.0.0.1:8000/v1."
+        )
     if _is_missing_folder(name):
         raise InputError(f"there is no folder {name!r}. Pass a model's folder, an adapter's folder or a hub id.")
     base = base_of(name)

@@ -170,7 +170,9 @@ class NamedChoice(BaseModel):
 class _StructuredOutputs(_Body):
     """This is vLLM's field, since OpenAI's API cannot keep a reply to one of some labels."""
 
-    choice: list[Annotated[str, Field(min_length=1)]] = Field(min_length=1, max_length=1000, fail_fast=True)
+    choice: list[Annotated[str, Field(min_length=1, max_length=200)]] = Field(
+        min_length=1, max_length=1000, fail_fast=True
+    )
 
     @field_validator("choice")
     @classmethod

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ...processors.core.task import Task
@@ -13,6 +14,7 @@ from .server import Engine, Server
 
 LABEL = "label"  # Where a server takes only schemas, a choice is this field of an object.
 _PENALTY_NAMES = {Engine.vllm: "repetition_penalty", Engine.llama_cpp: "repeat_penalty"}
+_GBNF_VALUE = r'''value ::= "null" | "\"" ([^"\\\x00-\x1f\x7f] | "\\" (["\\bfnrt] | "u" [0-9a-fA-F]{4}))+ "\""'''
 _TAKES_CHOICES = (Engine.polyvlm, Engine.vllm, Engine.llama_cpp)
 
 
@@ -69,14 +71,16 @@ class RequestFields:
 
     def _constraint(self) -> dict[str, object]:
         engine, choices = self.server.engine, self.task.choices
+        if engine == Engine.llama_cpp and (choices or self.task.fields):
+            return {"grammar": _gbnf(self.task)}
         if (schema := self.schema) is not None:
             if engine != Engine.polyvlm:
                 schema = {key: value for key, value in schema.items() if key != "x-guidance"}
             # OpenAI enforces only a strict schema, and refuses as strict most that were not written for that.
             wrapper = {"name": "reply", "schema": schema, "strict": bool(self.task.fields or choices)}
             return {"response_format": {"type": "json_schema", "json_schema": wrapper}}
-        if choices and engine == Engine.llama_cpp:
-            return {"grammar": f"root ::= {' | '.join(json.dumps(label, ensure_ascii=False) for label in choices)}"}
+        if choices and engine == Engine.vllm:  # Some models begin each reply with a space.
+            choices = [*choices, *(f" {label}" for label in choices)]
         return {"structured_outputs": {"choice": choices}} if choices else {}
 
     def _template(self, variables: Mapping[str, object]) -> dict[str, object]:
@@ -91,3 +95,15 @@ class RequestFields:
         if engine == Engine.ollama:
             return {"reasoning_effort": "medium" if merged["enable_thinking"] else "none"}
         return {"chat_template_kwargs": merged}
+
+
+def _gbnf(task: Task) -> str:
+    """llama.cpp's grammar for the choices or the fields. From a schema it would also allow other white space.
+
+    Some models begin each reply with a space, and forbidding that would change their answer.
+    """
+    quoted = partial(json.dumps, ensure_ascii=False)
+    if task.choices:
+        return f'root ::= " "? ({" | ".join(map(quoted, task.choices))})'
+    members = ' ", " '.join(f"{quoted(quoted(name) + ': ')} value" for name in task.fields or ())
+    return f'root ::= " "? "{{" {members} "}}"\n{_GBNF_VALUE}'

@@ -117,8 +117,8 @@ class RemotePredictor:
         return reply
 
     async def _ask(self, body: dict[str, Any]) -> Reply:
-        schema = self.fields.schema if "response_format" in body else None
-        read = partial(read_reply, schema=schema, may_be_empty=self.server.engine != Engine.other)
+        schema = self.fields.schema if "response_format" in body else self.task.schema
+        read = partial(read_reply, schema=schema, engine=self.server.engine)
         while True:
             refused = set(self._refused_fields)
             sent = {name: value for name, value in body.items() if name not in refused}

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 from ..confidence import IMPOSSIBLE, Confidence, TokenLogprob, confidence_of
 from ..request import FinishReason
 from .endpoint import Failed, Refused
+from .server import Engine
 
 _STOPS = ("stop", "eos", "eos_token", "stop_sequence", "end_turn")
 _Probability = Annotated[float, Field(ge=0, le=1)]
@@ -58,8 +59,8 @@ class Reply:
     confidence: Confidence
 
 
-def read_reply(answer: bytes, schema: Mapping[str, object] | None, may_be_empty: bool) -> Reply:
-    """An engine's empty reply is the model's own, so it `may_be_empty`. A hosted service also gives one for a fault."""
+def read_reply(answer: bytes, schema: Mapping[str, object] | None, engine: Engine) -> Reply:
+    """A known engine's empty reply is the model's own. A hosted service also gives one for a fault."""
     try:
         choice = _Completion.model_validate_json(answer).choices[0]
     except ValidationError:
@@ -69,8 +70,8 @@ def read_reply(answer: bytes, schema: Mapping[str, object] | None, may_be_empty:
         raise Refused(f"the model refused to answer ({message.refusal or reason}).")
     if reason not in (*_STOPS, "length"):
         raise Failed("the server broke its reply off")
-    has_reasoning = bool(message.reasoning_content or message.reasoning)
-    if message.content is None or not (message.content.strip() or (may_be_empty and not has_reasoning)):
+    may_be_empty = engine != Engine.other and not (message.reasoning_content or message.reasoning)
+    if message.content is None or not (message.content.strip() or may_be_empty):
         if reason == "length":
             raise Refused("the model used up `--max-new-tokens` before its reply began. Raise that.")
         raise Failed("the server's reply was empty")
@@ -78,7 +79,9 @@ def read_reply(answer: bytes, schema: Mapping[str, object] | None, may_be_empty:
     if not confidence and choice.logprobs and choice.logprobs.content:
         tokens = _tokens_of(message.content, [token.converted() for token in choice.logprobs.content])
         confidence = confidence_of(tokens, schema) if tokens else Confidence()
-    return Reply(message.content, "length" if reason == "length" else "stop", confidence)
+    # Some models begin each reply with a space, which is no part of its text.
+    text = message.content if engine == Engine.polyvlm else message.content.removeprefix(" ")
+    return Reply(text, "length" if reason == "length" else "stop", confidence)
 
 
 def _tokens_of(text: str, tokens: Sequence[TokenLogprob]) -> list[TokenLogprob]:

@@ -207,6 +207,7 @@ def test_a_key_goes_only_to_its_server_and_into_no_file(monkeypatch, capsys):
         )
         server.answer = lambda handler, body: handler.fail(307, Location=f"{proxy.url}/chat/completions")
         assert predict(server.url, "--api-key", KEY) == 1
+        assert main(["chat", f"{server.url}?key={KEY}"]) == 1
     assert (proxy.heads, len(other.bodies)) == ([], 5)
     assert "Authorization" not in str(other.heads)
     assert "ambient" not in str(server.heads + other.heads)
@@ -230,8 +231,15 @@ def test_a_server_gets_the_pixels_that_a_local_model_gets():
 @pytest.mark.parametrize(
     ("owner", "expected"),
     [
-        ("vllm", {"structured_outputs": {"choice": ["yes", "no"]}, "repetition_penalty": 1, "presence_penalty": 0}),
-        ("llamacpp", {"grammar": 'root ::= "yes" | "no"', "repeat_penalty": 1, "frequency_penalty": 0}),
+        (
+            "vllm",
+            {
+                "structured_outputs": {"choice": ["yes", "no", " yes", " no"]},
+                "repetition_penalty": 1,
+                "presence_penalty": 0,
+            },
+        ),
+        ("llamacpp", {"grammar": 'root ::= " "? ("yes" | "no")', "repeat_penalty": 1, "frequency_penalty": 0}),
         ("library", {"reasoning_effort": "none"}),
         ("openai", {}),
     ],
@@ -240,7 +248,7 @@ def test_each_engine_is_asked_as_the_run_is(capsys, owner, expected):
     Task(system="Be brief.", choices=["yes", "no"], processor_kwargs={"fps": 1}).save_pretrained("run")
 
     def answer(handler, body):
-        return '{"label": "no"}' if "response_format" in body else "No." if owner == "library" else "no"
+        return '{"label": "no"}' if "response_format" in body else "No." if owner == "library" else " no"
 
     with stand_in(answer, owner) as server:
         assert predict(server.url, "--task", "run") == 0
@@ -259,6 +267,13 @@ def test_each_engine_is_asked_as_the_run_is(capsys, owner, expected):
             "logprobs",
             "top_logprobs",
         }
+
+
+def test_llama_cpp_gets_the_fields_with_the_spacing_that_was_learned():
+    with stand_in(lambda handler, body: '{"a": null, "b": "1"}', "llamacpp") as server:
+        assert predict(server.url, "--fields", "a,b") == 0
+    assert server.bodies[0]["grammar"].startswith(r'''root ::= " "? "{" "\"a\": " value ", " "\"b\": " value "}"''')
+    assert "response_format" not in server.bodies[0]
 
 
 def test_fields_that_a_server_refuses_are_left_out_and_named(capsys):
