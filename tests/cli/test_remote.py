@@ -207,7 +207,7 @@ def test_a_key_goes_only_to_its_server_and_into_no_file(monkeypatch, capsys):
         )
         server.answer = lambda handler, body: handler.fail(307, Location=f"{proxy.url}/chat/completions")
         assert predict(server.url, "--api-key", KEY) == 1
-        assert main(["chat", f"{server.url}?key={KEY}"]) == 1
+        assert main(["serve", f"{server.url}?key={KEY}"]) == 1
     assert (proxy.heads, len(other.bodies)) == ([], 5)
     assert "Authorization" not in str(other.heads)
     assert "ambient" not in str(server.heads + other.heads)
