@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedCon
 from ..configs.base import MultimodalConfig
 from ..modeling.backends.choice import backend_of
 from ..modeling.compiled.choice import compile_decoding, compile_if_possible
-from ..modeling.quantization.w8a8 import has_int8_instructions, quantize_blocks
+from ..modeling.quantization.w8a8 import W8A8Linear, has_int8_instructions, quantize_blocks
 from ..processors.core.processor import MultimodalProcessor
 from ..processors.core.task import Task
 from ..processors.stock.processor import StockProcessor
@@ -147,6 +147,8 @@ def _load_in_w8a8(
     if not all(weight.is_cpu for weight in model.parameters()):
         raise InputError("w8a8 runs only on the CPU, and the model is not wholly there. Do not quantize, or use 8bit.")
     quantize_blocks(backend_of(model).encoder_modules().values())
+    if not any(isinstance(module, W8A8Linear) for module in model.modules()):
+        raise InputError("w8a8 is for an encoder's transformer blocks, and this model has none. Do not quantize.")
     return model
 
 

@@ -11,7 +11,7 @@ from ..layers.attention import route_sdpa
 from . import onednn_attention, widened_matmul
 
 _NAME = "cpu_sdpa"
-_NEED_SDPA = ("position_bias", "softcap", "output_attentions")
+_LEFT_TO_SDPA = ("dropout", "softcap", "output_attentions")
 
 
 def cpu_sdpa(
@@ -29,7 +29,7 @@ def cpu_sdpa(
     if query.is_cpu and widened_matmul.widens(module, query.dtype) and any(tensor.requires_grad for tensor in states):
         widened = widened_matmul.in_float32(lambda *wide: stock(module, *wide, **kwargs)[0], *states, attention_mask)
         return widened, None
-    is_plain = not kwargs.get("dropout") and all(kwargs.get(name) is None for name in _NEED_SDPA)
+    is_plain = kwargs.get("position_bias") is None and not any(map(kwargs.get, _LEFT_TO_SDPA))
     if is_plain and onednn_attention.takes_attention(module, states, attention_mask):
         scaling = kwargs.get("scaling") or query.shape[-1] ** -0.5
         is_causal = module.is_causal if kwargs.get("is_causal") is None else kwargs["is_causal"]

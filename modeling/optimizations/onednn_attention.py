@@ -29,6 +29,8 @@ def takes_attention(module: nn.Module, states: tuple[torch.Tensor, ...], mask: t
         return False
     if not all(type(tensor) is torch.Tensor and tensor.is_cpu and tensor.dtype == torch.bfloat16 for tensor in states):
         return False
+    if any(tensor.ndim != 4 or len(tensor) != len(states[0]) for tensor in states):
+        return False
     (batch, _, queries, _), keys = states[0].shape, states[1].shape[2]
     fits = mask is None or isinstance(mask, ExampleMask)
     fits = fits or (mask is not None and mask.dtype == torch.bool and mask.shape == (batch, 1, queries, keys))

@@ -31,7 +31,7 @@ class W8A8Linear(nn.Linear):
     _copy: tuple[bytes, torch.Tensor, torch.Tensor] | None = None  # The weights' checksum, their rows and the scales.
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        needs_graph = torch.is_grad_enabled() and (input.requires_grad or self.weight.requires_grad)
+        needs_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (input, *self.parameters()))
         if needs_graph or not input.is_cpu or not input.numel():
             return super().forward(input)
         is_native = input.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()

@@ -177,3 +177,13 @@ def test_a_cpu_without_bfloat16_multiplies_in_float32(qwen, monkeypatch):
     model, ids = polyvlm.load(qwen.folder, dtype="bfloat16", device_map="cpu")[0], torch.arange(8)[None]
     assert {dtype for _, dtype in operations(lambda: model(input_ids=ids), "mm", "addmm")} == {"float"}
     assert model.dtype == torch.bfloat16
+
+
+@torch.no_grad()
+def test_w8a8_takes_the_towers_blocks(qwen, monkeypatch):
+    monkeypatch.setattr("polyvlm.loading.load.has_int8_instructions", lambda: True)
+    model, inputs = polyvlm.load(qwen.folder, quantize="w8a8", device_map="cpu")[0], qwen.inputs(QUESTION)
+    converted = [name for name, module in model.named_modules() if type(module).__name__ == "W8A8Linear"]
+    assert {name.split(".")[2] for name in converted} == {"blocks"}
+    exact = qwen.model(**inputs).logits
+    assert 0 < (model(**inputs).logits - exact).norm() < 0.05 * exact.norm()

@@ -80,6 +80,7 @@ def test_large_scores_are_not_rounded(case):
 def test_a_model_uses_it_in_every_layer_unless_it_is_off(onevision, monkeypatch):
     monkeypatch.setattr(onednn_attention, "_BLOCK", 4096)
     batch, losses = ChatCollator(onevision.processor)(onevision.training_examples()[:1]), []
+    prompts = onevision.inputs(onevision.conversations()[:2])
     for names in ("all", "none"):
         monkeypatch.setenv("POLYVLM_OPTIMIZATIONS", names)
         model = onevision.load(dtype=torch.bfloat16).train()
@@ -87,5 +88,6 @@ def test_a_model_uses_it_in_every_layer_unless_it_is_off(onevision, monkeypatch)
         with fused_kernel() as fused:
             losses.append(model(**batch).loss)
             losses[-1].backward()
+            model.eval().generate(**prompts, max_new_tokens=1)
         assert fused.called == (names == "none")
     assert distance(*losses) < 0.01

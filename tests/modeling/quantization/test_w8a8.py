@@ -79,6 +79,12 @@ def test_an_adapter_of_the_tower_applies_and_the_saved_model_is_unquantized(onev
     )
 
 
+def test_a_model_without_encoders_is_refused(onevision, monkeypatch):
+    monkeypatch.setattr("polyvlm.loading.load.has_int8_instructions", lambda: True)
+    with pytest.raises(polyvlm.InputError, match="this model has none"):
+        polyvlm.load(onevision.folder, quantize="w8a8", modalities=[], device_map="cpu")
+
+
 def test_a_cpu_without_the_instructions_is_refused(onevision, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: False)
     with pytest.raises(polyvlm.InputError, match="w8a8 needs a CPU with AVX512-VNNI"):
