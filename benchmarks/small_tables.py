@@ -18,6 +18,7 @@ from PIL import Image
 
 import polyvlm
 from polyvlm.cli.main import main as command
+from polyvlm.data.layouts import references_of
 from polyvlm.inference.prediction_file import read_lines
 from polyvlm.loading.run_record import RunRecord
 from polyvlm.utils.defaults import DEFAULT_MODEL
@@ -73,7 +74,7 @@ def main() -> None:
         for split, count in (("train", options.examples), ("validation", options.validation))
     )
     fields = _FIELDS if Path(options.task).is_dir() else None
-    references = [example["messages"][-1]["content"] for example in polyvlm.read_dataset(validation, fields=fields)]
+    references = [references_of(example) for example in polyvlm.read_dataset(validation, fields=fields)]
     metric = "json_fields" if fields else "exact"
 
     for flags in options.settings:
