@@ -62,11 +62,12 @@ def odd_images():
     Path("t.csv").write_text(f"file,answer,shop,total\n{rows}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "task",
     [
         Task(prompt="Which?", system="Be brief.", choices=["yes", "no", "not at all"]),
-        pytest.param(Task(fields=["shop", "total"], processor_kwargs={"max_slice_nums": 1}), marks=pytest.mark.slow),
+        Task(fields=["shop", "total"], processor_kwargs={"max_slice_nums": 1}),
     ],
     ids=["choices", "fields"],
 )
@@ -149,6 +150,7 @@ def test_requests_run_together_and_respect_retry_after():
     assert times[1] - times[0] >= 0.3
 
 
+@pytest.mark.slow
 def test_a_run_that_the_server_stops_resumes_and_only_for_that_model(capsys):
     questions("abcd")
     with stand_in(lambda h, body: question(body) if question(body) < "c" else h.fail(429, Retry_After=7200)) as server:
@@ -290,6 +292,7 @@ def test_fields_that_a_server_refuses_are_left_out_and_named(capsys):
     assert (notes.count("takes no `logprobs`"), notes.count("do not reach a server")) == (1, 1)
 
 
+@pytest.mark.slow
 def test_a_larger_model_labels_a_table_that_train_reads():
     pieces = {"<think>": 0.1, '{"shop": "': 1, "Acme": 0.5, '", "total": "': 1, "9": 0.8, '"}': 1, "<|end|>": 0.9}
     logprobs = {"content": [{"token": text, "logprob": math.log(share)} for text, share in pieces.items()]}

@@ -8,6 +8,7 @@ import pytest
 from polyvlm.inference.request import Request
 from polyvlm.processors.core.task import Task
 
+from ..tiny import NAMES
 from .common import about, ask, png, serving
 
 
@@ -101,6 +102,7 @@ def test_a_named_function_is_called_by_a_model_without_tools(plain, prompts):
     assert ask(plain, "So?", tools=[PET], tool_choice="none").choices[0].message.content == "cat"
 
 
+@pytest.mark.slow
 def test_a_required_call_is_of_any_of_the_functions(plain):
     options = {"tools": [WAIT, PET], "tool_choice": "required", "temperature": 2}
     calls = dict(both_ways(plain, "So?", seed=seed, **options)[1][0] for seed in (0, 1))
@@ -157,7 +159,8 @@ def test_what_cannot_be_called(plain, options, cause):
 
 
 @pytest.mark.slow
-def test_every_family_calls_a_function_after_a_history_of_calls(tiny):
-    with serving(tiny.folder) as client:
+@pytest.mark.parametrize("name", NAMES)
+def test_every_family_calls_a_function_after_a_history_of_calls(checkpoints, name):
+    with serving(checkpoints(name).folder) as client:
         _, [(_, arguments)], _ = both_ways(client, None, messages=HISTORY, tools=[PET], tool_choice="required")
     Pet.model_validate(arguments)
