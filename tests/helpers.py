@@ -10,6 +10,7 @@ from pathlib import Path
 
 import av
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
@@ -97,6 +98,14 @@ def read_json(path):
 
 def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
+
+
+def approximate_lines(path):
+    """The lines of a file of predictions. The last digits of a confidence depend on the batch and the kernels."""
+    return [
+        {key: pytest.approx(value, rel=1e-4, abs=0) if key == "confidence" else value for key, value in line.items()}
+        for line in read_lines(path)
+    ]
 
 
 def tensors_in(folder):

@@ -93,6 +93,7 @@ def test_an_escape_in_a_reply_does_not_act_on_the_terminal(onevision, at_termina
     assert capsys.readouterr().out == shown
 
 
+@pytest.mark.slow
 def test_an_adapter(tiny, capsys):
     model = tiny.load()
     torch.manual_seed(0)

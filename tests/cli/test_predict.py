@@ -11,7 +11,7 @@ from polyvlm.cli.main import main
 from polyvlm.inference.batch import Batch
 from polyvlm.utils.atomic_files import locked
 
-from ..helpers import pil_image, read_lines
+from ..helpers import approximate_lines, pil_image, read_lines
 
 OUT = Path("p.jsonl")
 pytestmark = pytest.mark.usefixtures("table")
@@ -34,14 +34,6 @@ def asked(monkeypatch):
     return prompts
 
 
-def lines_in_any_batch():
-    """The lines of the file. The last digits of a confidence depend on the batch."""
-    return [
-        {key: pytest.approx(value, rel=1e-4, abs=0) if key == "confidence" else value for key, value in line.items()}
-        for line in read_lines(OUT)
-    ]
-
-
 def test_the_lines(run, minicpm, capsys):
     assert run() == 0
     expected = polyvlm.predict(minicpm.model, minicpm.processor, "t.csv", max_new_tokens=4)
@@ -53,7 +45,7 @@ def test_the_lines(run, minicpm, capsys):
 
 def test_a_file_that_ends_within_a_line_is_completed(run, asked):
     assert run() == 0
-    whole, expected = OUT.read_bytes(), lines_in_any_batch()
+    whole, expected = OUT.read_bytes(), approximate_lines(OUT)
     third = len(b"".join(whole.splitlines(keepends=True)[:3]))
     for size, left in ((4, 5), (third - 1, 3), (third + 30, 2), (len(whole), 0)):
         OUT.write_bytes(whole[:size])
@@ -69,7 +61,7 @@ def test_bad_examples_are_lines_and_are_tried_again(run, asked, capsys):
     assert "t.csv, row 3: image '1.png'" in capsys.readouterr().err
     Path("away.png").rename("1.png")
     assert (run(), len(asked)) == (0, 5)
-    mended = lines_in_any_batch()
+    mended = approximate_lines(OUT)
     assert (run("--overwrite"), len(asked), read_lines(OUT)) == (0, 10, mended)
 
 
@@ -110,7 +102,7 @@ def test_a_schema_and_choices(run, minicpm, capsys):
 def test_two_processes_write_what_one_does(run, minicpm, table):
     table.write_text(table.read_text() + "gone.png,So?,no\n" + "".join(f",Text {n}?,no\n" for n in range(7)))
     assert run() == 1
-    expected = lines_in_any_batch()
+    expected = approximate_lines(OUT)
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     arguments = command(minicpm.folder, "--batch-size", "1", "--overwrite")
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}

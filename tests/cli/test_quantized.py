@@ -32,6 +32,7 @@ def test_info_needs_the_config_alone(tiny, tmp_path, capsys):
     assert ("audio" in counts) == ("audio" in tiny.modalities)
 
 
+@pytest.mark.slow
 def test_info_on_the_real_deepseek(shared, tmp_path, capsys):
     source = shared / "checkpoints/DeepSeek-V4-Flash-Vision-Exp/config.reconstructed.json"
     shutil.copy(source, tmp_path / "config.json")

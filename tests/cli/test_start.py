@@ -10,7 +10,7 @@ import pytest
 from polyvlm.cli.main import app, main
 from polyvlm.modeling.compiled.step import KernelSteps
 
-from ..helpers import read_lines
+from ..helpers import approximate_lines, read_lines
 from ..modeling.compiled.common import with_adapter
 from ..serving.common import client_of, command, serving, text
 
@@ -60,7 +60,9 @@ def test_compiling_is_the_default_and_changes_no_result(minicpm, arguments, caps
         with mock.patch.object(KernelSteps, "_show", autospec=True, side_effect=KernelSteps._show) as steps:
             assert main([name, str(minicpm.folder), *rest, *flags]) == 0
         assert steps.called == ("--no-compile" not in flags)
-        results.append([capsys.readouterr().out, *map(read_lines, Path().rglob("*.jsonl"))])
+        results.append(
+            [capsys.readouterr().out, *map(read_lines if results else approximate_lines, Path().rglob("*.jsonl"))]
+        )
     assert results[0] == results[1]
 
 

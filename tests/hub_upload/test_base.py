@@ -47,6 +47,7 @@ def layout(folder):
 
 
 @pytest.mark.parametrize("name", GOLDENS)
+@pytest.mark.slow
 def test_a_tuned_golden_has_the_layout_of_its_base(name, shared, tmp_path):
     base = release(shared, name, tmp_path / "base")
     model = AutoModelForCausalLM.from_pretrained(base)
@@ -65,6 +66,7 @@ def test_a_tuned_golden_has_the_layout_of_its_base(name, shared, tmp_path):
     assert not any(key.startswith(("talker.", "token2wav.", "mtp.", "vision", "vpm.")) for key in changed)
 
 
+@pytest.mark.slow
 def test_an_untrained_fp8_checkpoint_stays_as_it_is(shared, tmp_path):
     source = shared / "goldens/deepseek-v4-vision/checkpoint-fp8"
     assert layout(export(source, tmp_path / "out", "base", check=True)) == layout(source)
@@ -114,6 +116,7 @@ def test_a_bundled_export_goes_back_to_the_base_layout(name, shared, tmp_path):
     assert written == expected
 
 
+@pytest.mark.slow
 def test_an_encoder_that_training_did_not_load_comes_from_the_base(onevision, tmp_path):
     onevision.load(modalities=()).save_pretrained(tmp_path / "trained")
     out = export(tmp_path / "trained", tmp_path / "out", "base", base_model=onevision.folder, check=True)

@@ -63,6 +63,7 @@ def assert_only_family_and_core(tiny, files):
     assert not [file.name for file in files if re.search(r"\b(from|import) trl\b|_getframe", file.read_text())]
 
 
+@pytest.mark.slow
 def test_a_bundle_has_just_its_familys_files_which_do_not_run_beside_polyvlm(tiny, tmp_path):
     out = export(tiny.folder, tmp_path / "out")
     files = set(out.glob("*.py"))

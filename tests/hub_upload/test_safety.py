@@ -53,6 +53,7 @@ def test_the_command_checks_its_export_in_a_new_process(adapter, hub, tmp_path, 
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_the_check_catches_a_wrong_merge(adapter, dtype, tmp_path, monkeypatch):
     scaling = lora.Adapter._scaling
     monkeypatch.setattr(lora.Adapter, "_scaling", lambda *args, **kwargs: 0.9 * scaling(*args, **kwargs))
@@ -61,6 +62,7 @@ def test_the_check_catches_a_wrong_merge(adapter, dtype, tmp_path, monkeypatch):
     assert os.listdir(tmp_path) == ["adapter"]
 
 
+@pytest.mark.slow
 def test_the_check_narrows_to_the_memory_that_is_free(adapter, minicpm, tmp_path, monkeypatch):
     free = SimpleNamespace(available=3 * minicpm.model.num_parameters())
     monkeypatch.setattr(psutil, "virtual_memory", lambda: free)
@@ -255,6 +257,7 @@ def test_bad_arguments_are_refused(source, minicpm, tmp_path):
         export("nobody/nothing", tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_model(source, tmp_path):
     """One shard of 256 MB, in tensors of 4 MB."""
     skipped = {f"talker.{number}": torch.zeros(2**20) for number in range(64)}

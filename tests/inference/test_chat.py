@@ -37,6 +37,7 @@ def turns(tiny, seed=0):
     yield "Thanks."
 
 
+@pytest.mark.slow
 def test_interleaved_conversations_equal_fresh_runs(tiny):
     chats = [Chat(tiny.model, tiny.processor) for _ in range(2)]
     for contents in zip(turns(tiny, 0), turns(tiny, 5), strict=True):
@@ -76,6 +77,7 @@ def test_with_an_adapter(minicpm):
         send_and_compare(minicpm, chat, content, model)
 
 
+@pytest.mark.slow
 def test_stream_adds_up_to_the_reply(tiny):
     streamed, sent = Chat(tiny.model, tiny.processor), Chat(tiny.model, tiny.processor)
     settings = {"do_sample": True, "max_new_tokens": 30, "min_new_tokens": 30}

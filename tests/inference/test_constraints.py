@@ -22,6 +22,7 @@ class Pet(pydantic.BaseModel, extra="forbid"):
     legs: int = pydantic.Field(ge=0, le=8)
 
 
+@pytest.mark.slow
 def test_every_family_keeps_to_a_schema_and_to_choices(tiny):
     examples = tiny.conversations()[2:4]
     for prediction in predict(tiny.model, tiny.processor, examples, schema=Pet, max_new_tokens=400):

@@ -57,6 +57,7 @@ def test_a_run_and_what_it_leaves(minicpm, tmp_path, monkeypatch, capsys):
         assert capsys.readouterr().out == answer + "\n"
 
 
+@pytest.mark.slow
 def test_epochs_the_split_and_the_seed(model):
     arguments = ["train", str(model), "examples.jsonl", "--eval-split", "0.3", "--epochs", "2", "--accumulate", "2"]
     for out, seed in (("first", "0"), ("again", "0"), ("other", "1")):
@@ -147,6 +148,7 @@ def test_bad_examples_are_listed_before_weights_load(model, examples, no_weights
     assert ("5 bad example" in last, "--skip-bad-rows" in last, Path("out").exists()) == (True, True, False)
 
 
+@pytest.mark.slow
 def test_skipping_bad_examples_equals_leaving_them_out(model, examples):
     write_bad_examples(examples)
     assert train(model, "out", "--max-length 400 --skip-bad-rows", "bad.jsonl") == train(model, "clean") == 0

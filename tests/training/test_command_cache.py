@@ -85,6 +85,7 @@ def test_a_full_cache_keeps_what_it_has(onevision):
     assert (len(calls), cache.size, later) == (3 + 1 + 1, 2 * size, [first, first])
 
 
+@pytest.mark.slow
 def test_the_command_encodes_each_image_once(model, examples, monkeypatch):
     load_model, calls = train_run.load_model, []
 

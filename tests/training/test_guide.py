@@ -24,6 +24,7 @@ def code(onevision, tmp_path, monkeypatch):
     return code
 
 
+@pytest.mark.slow
 def test_the_commands(code):
     assert [main(shlex.split(line)[1:]) for line in code["sh"].splitlines()] == [0, 0]
     record = read_json("tuned/training.json")
