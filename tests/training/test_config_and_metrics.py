@@ -76,7 +76,7 @@ def test_the_scores_reach_the_tracker_and_the_card_and_are_those_of_eval(model):
 @pytest.mark.slow
 def test_the_best_checkpoint_outlasts_pruning_and_an_interruption(model, monkeypatch):
     rates = iter([0.1, 0.9, 0.3, 0.8, 0.7, 0.7, 0.6])  # From step 0 on. Step 4 runs twice.
-    monkeypatch.setattr(scoring, "evaluate", lambda *_: {"wer": next(rates)})
+    monkeypatch.setattr(scoring, "evaluate", lambda *_, **__: {"wer": next(rates)})
     options = "--max-steps 5 --save-steps 1 --keep 1 --eval-split 0.2 --metric wer --max-new-tokens 1"
     interrupt(model, "out", options, 4)
     assert train(model, "out", options) == 0
