@@ -58,7 +58,7 @@ def watching():
         return step(trainer, model, inputs, *args, **kwargs)
 
     def watched_generate(batch, *args, **kwargs):
-        seen.prompts.add(tuple(batch.inputs["input_ids"][0].tolist()))
+        seen.prompts.add(tuple(batch.sequences[0].ids))
         return generate(batch, *args, **kwargs)
 
     def watched_encode(model, media, *args, **kwargs):
