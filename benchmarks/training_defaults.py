@@ -11,33 +11,15 @@ import shlex
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
 import torch
 
 import polyvlm
 from polyvlm.cli.main import main as command
-from polyvlm.modeling.smolvlm.vision import SmolVLMTower
 from polyvlm.utils.defaults import DEFAULT_MODEL
 
 from .digits import Question, ask, write_dataset
 from .tasks import TASKS
-
-
-def remember_frozen_tower() -> contextlib.AbstractContextManager:
-    """All runs share the released tower's outputs, which would otherwise take most of their time."""
-    forward, outputs = SmolVLMTower.forward, {}
-
-    def remembering(tower: SmolVLMTower, tiles: torch.Tensor) -> torch.Tensor:
-        if any("lora_" in name for name, _ in tower.named_parameters()):
-            return forward(tower, tiles)
-        keys = [hash(tile.numpy().tobytes()) for tile in tiles]
-        for key, tile in zip(keys, tiles, strict=True):
-            if key not in outputs:
-                outputs[key] = forward(tower, tile[None])[0].to(tower.dtype)
-        return torch.stack([outputs[key] for key in keys])
-
-    return mock.patch.object(SmolVLMTower, "forward", remembering)
 
 
 @torch.no_grad()
@@ -63,11 +45,12 @@ def main() -> None:
     task = task._replace(tile_size=options.tile_size or task.tile_size)
     questions = task.validation[: options.validation]
 
-    with tempfile.TemporaryDirectory() as folder, remember_frozen_tower():
+    with tempfile.TemporaryDirectory() as folder:
         data = write_dataset(task.train[: options.examples], Path(folder, "train"))
         examples = list(polyvlm.read_dataset(write_dataset(questions, Path(folder, "validation"))))
         common = ["train", DEFAULT_MODEL, str(data), "--overwrite", "--dtype", options.dtype]
         common += ["--processor-kwargs", json.dumps(task.processor_kwargs), "--batch-size", "8", "--accumulate", "1"]
+        common += ["--epochs", "3", "--eval-split", "0"]
         for number, flags in enumerate(options.settings):
             start, run = time.monotonic(), Path(options.out or folder, str(number))
             with contextlib.redirect_stdout(io.StringIO()):
