@@ -97,7 +97,7 @@ def assert_plain(model, processor, plain=None):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen2.5-omni", "deepseek-v4-vision", "intern-s1", "minicpm-v-2.0"])
+@pytest.mark.parametrize("name", ["qwen2.5-omni", "deepseek-v4-vision", "intern-s1-mini", "minicpm-v-2.0"])
 def test_families_with_their_own_positions_caches_or_tokenizers(checkpoints, name):
     assert_plain(checkpoints(name).model, checkpoints(name).processor)
 
