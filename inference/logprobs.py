@@ -1,6 +1,6 @@
 """The log-probabilities of a reply's tokens under the model's own distribution, before any constraint or option."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -37,7 +37,8 @@ class Logprobs:
 
     def values(self, ids: Sequence[int]) -> list[float]:
         """The log-probabilities of the reply's `ids`, without padding after a caller's stopping criterion."""
-        return [step.logprob.item() for step, token in zip(self._steps, ids, strict=False) if step.token == token]
+        steps = zip(ids, _read(self._steps), strict=False)
+        return [logprob for token, (recorded, [logprob], _, _) in steps if recorded == token]
 
     def tokens(
         self, ids: Sequence[int], start: int, decoder: TextEncoder, stop_ids: Sequence[int]
@@ -56,11 +57,17 @@ class Logprobs:
             return vocabulary.decode_bytes([token]).removeprefix(b" " if has_space and position == 0 else b"")
 
         tokens = []
-        for position, (token, step) in enumerate(zip(ids, self._steps[start:], strict=False), start):
-            pairs = zip(step.top_ids.tolist(), step.top_logprobs.tolist(), strict=True)
-            top = [TokenLogprob(bytes_of(other, position), logprob) for other, logprob in pairs]
-            tokens.append(TokenLogprob(bytes_of(token, position), step.logprob.item(), top))
+        steps = zip(ids, _read(self._steps[start:]), strict=False)
+        for position, (token, (_, [logprob], top_logprobs, top_ids)) in enumerate(steps, start):
+            pairs = zip(top_ids, top_logprobs, strict=True)
+            top = [TokenLogprob(bytes_of(other, position), value) for other, value in pairs]
+            tokens.append(TokenLogprob(bytes_of(token, position), logprob, top))
         return tokens
+
+
+def _read(steps: Sequence[_Step]) -> Iterator[tuple[int, list[float], list[float], list[int]]]:
+    """The values of `steps`. The host waits for the device once for each field, and not for each token."""
+    return zip(*(torch.stack(tensors).tolist() for tensors in zip(*steps, strict=True)), strict=True)
 
 
 def log_softmax(logits: torch.Tensor) -> torch.Tensor:
