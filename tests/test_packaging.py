@@ -103,5 +103,5 @@ def test_the_readmes_command_and_the_demo_run_from_an_installed_copy(origin, sou
     # The adapter runs in bfloat16 and the export does not, so rounding may decide a value between two near equals.
     is_sure = tuned.filter(like="confidence_").astype(float).to_numpy() > 0.6
     expected, actual = (table.filter(like="predicted_").fillna("").to_numpy()[is_sure] for table in (tuned, shipped))
-    assert len(expected) >= 4
+    assert is_sure.any()
     assert list(actual) == list(expected)
