@@ -37,6 +37,7 @@ def export(source, out, code="bundled", check=False, **options):
 def tune(model, config, folder, seed=0, **options):
     """Save an adapter whose every weight has moved, and return the model that runs it unmerged."""
     generator = torch.Generator().manual_seed(seed)
+    torch.manual_seed(seed)  # PEFT draws the adapter's first weights from the global generator.
     model = get_peft_model(model, config).eval()
     with torch.no_grad():
         for weight in model.parameters():
