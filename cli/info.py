@@ -18,7 +18,7 @@ _METHODS: dict[str, dict[str, Any]] = {
     "QLoRA": {"full": False, "quantize": "4bit"},
     "full": {},
 }
-_SHORTCUTS = ("Feature cache", "Batches", "Cache between turns", "Head on labels only")
+_SHORTCUTS = ("Feature cache", "Batches", "Cache between turns", "Joining caches", "Head on labels only")
 _TOKENS_PER_LABEL = 8
 
 
@@ -89,7 +89,7 @@ def _checked_shortcuts(name: str) -> dict[str, str]:
 
     model, processor = load(name)
     backend, answers = backend_of(model), []
-    for is_safe in (backend.feature_inputs, backend.takes_batches, backend.reuses_cache):
+    for is_safe in (backend.feature_inputs, backend.takes_batches, backend.reuses_cache, backend.joins_caches):
         safe = [modality for modality in processor.markers if is_safe(processor, [modality])]
         answers.append(f"yes, with {' and '.join(safe)}" if safe else "no")
     return dict(zip(_SHORTCUTS, (*answers, "yes" if backend.selects_labels() else "no"), strict=True))

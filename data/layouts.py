@@ -78,7 +78,9 @@ class RowReader:
     def answers(self, cells: Cells) -> list[str]:
         """The row's right answers, unless its reply is given as messages."""
         if cells["prediction error"]:
-            raise InputError("its `error` says that it has no prediction. Predict it again, or leave the example out.")
+            raise InputError(
+                "its `error` says that it has no whole prediction. Predict it again, or leave the example out."
+            )
         if fields := self.columns.fields:
             if self.is_unfinished and not self.has_field(cells):
                 raise InputError("all its fields are empty, as in most rows. Fill them in, or leave the example out.")

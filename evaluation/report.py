@@ -68,10 +68,16 @@ def _shown(outcomes: Sequence[Outcome], examples: Examples, task: Task) -> Itera
         except InputError:
             previews = []
         room -= sum(map(len, previews))
-        return {"name": f"{media.modality} {describe(media.source)}", "previews": previews}
+        return {"name": f"{media.modality} {describe(_relative(media.source))}", "previews": previews}
 
     for outcome in outcomes:
         messages = task.complete(parse_messages(question_of(examples[outcome.index])))
         for message in messages:
             message["content"] = [shown(part) if isinstance(part, Media) else part for part in message["content"]]
         yield examples.place(outcome.index), messages, outcome
+
+
+def _relative(source: object) -> object:
+    """A file below the working folder is named from there, so that the name holds when that folder is moved."""
+    is_below = isinstance(source, str) and Path(source).is_relative_to(Path.cwd())
+    return Path(str(source)).relative_to(Path.cwd()) if is_below else source

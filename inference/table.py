@@ -67,8 +67,10 @@ class PredictionTable:
         values, confidence = completed_values(line.get("prediction", ""), self._fields), line.get("field_confidence")
         for name, value in values.items():
             cells |= {f"predicted_{name}": value, f"confidence_{name}": (confidence or {}).get(name)}
-        if "error" not in line and len(values) < len(self._fields):  # Empty cells would say that the rest is absent.
-            cause = "was cut off by --max-new-tokens" if line.get("finish_reason") == "length" else "is no JSON object"
+        # Without an error, a part of a text would pass for the whole, and empty cells for absent fields.
+        is_cut_off = line.get("finish_reason") == "length"
+        if "error" not in line and (len(values) < len(self._fields) if self._fields else is_cut_off):
+            cause = "was cut off by --max-new-tokens" if is_cut_off else "is no JSON object"
             cells["error"] = f"The reply {cause}: {line['prediction']}"
         if self._threshold is not None:
             cells["needs_review"] = needs_review(line, self._threshold)

@@ -56,7 +56,8 @@ class RequestFields:
     def notes(self) -> list[str]:
         """What this server cannot do as a local model would."""
         engine, notes = self.server.engine, []
-        unsent = self.task.processor_kwargs.keys() - ({"enable_thinking"} if engine != Engine.other else set())
+        options = {name for name, value in self.task.processor_kwargs.items() if value != {}}
+        unsent = options - ({"enable_thinking"} if engine != Engine.other else set())
         if unsent and engine != Engine.polyvlm:
             notes.append(
                 f"These options cannot be sent to it, so its own settings hold: {', '.join(sorted(unsent))}. "

@@ -95,6 +95,7 @@ def test_the_report_holds_all_media_and_keeps_data_as_text(checkpoints, table):
     assert evaluate(checkpoints("qwen2.5-omni").folder, *options) == 0
     page = Page("out/report.html")
     assert page.texts.count(markup) == 5
+    assert str(Path.cwd()) not in Path("out/report.html").read_text()
     assert not any(tag in ("script", "b") or "onload" in attributes for tag, attributes in page.tags)
     assert [source[:15] for source in page.sources("img")] == ["data:image/jpeg"] * 7
     [audio] = page.sources("audio")

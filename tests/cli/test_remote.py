@@ -309,5 +309,5 @@ def test_a_larger_model_labels_a_table_that_train_reads():
     assert [example["messages"][-1]["content"][0]["text"] for example in examples] == [reply] * 2
     assert polyvlm.read_dataset("texts.xlsx", prompt="So?")[0]["messages"][-1] == examples[0]["messages"][-1]
     shutil.copy("0.png", "gone.png")
-    with pytest.raises(polyvlm.InputError, match="has no prediction"):  # Its empty cells do not mean absent fields.
+    with pytest.raises(polyvlm.InputError, match="no whole prediction"):  # Its empty cells are not absent fields.
         list(polyvlm.read_dataset("failed.csv", fields=["shop", "total"]))

@@ -110,6 +110,17 @@ def test_the_columns_of_fields(predict, suffix):
     assert list(columns_of(out).items()) == list((columns_of("t.csv") | expected).items())
 
 
+def test_a_text_that_was_cut_off_has_an_error_and_is_not_learned(predict):
+    write_csv([["image", "question"], ["0.png", "What?"], ["1.png", "What?"]])
+    predict.replies[1] = Prediction("The total is", finish_reason="length", confidence=0.5)
+    predict("p.csv")
+    found = columns_of("p.csv")
+    assert found["prediction"] == ["r0", "The total is"]
+    assert found["error"] == ["", "The reply was cut off by --max-new-tokens: The total is"]
+    with pytest.raises(polyvlm.InputError, match=r"row 3.*no whole prediction"):
+        list(polyvlm.read_dataset("p.csv"))
+
+
 def test_a_workbook_marks_the_cells_to_check(predict):
     predict.replies = REPLIES
     predict("out/p.xlsx", *FIELDS, "--review-below", "0.75")

@@ -191,7 +191,8 @@ def test_info_says_what_a_model_gets(stock, capsys):
 @pytest.mark.slow
 def test_info_runs_the_checks_on_request(stock_checkpoints, capsys):
     assert main(["info", str(stock_checkpoints("qwen3_vl").folder), "--check"]) == 0
-    assert re.search(r"Feature cache +yes, with image and video\n(.|\n)*labels only +yes", capsys.readouterr().out)
+    printed = capsys.readouterr().out
+    assert re.search(r"Feature cache +yes, with image and video\n(.|\n)*Joining caches +yes.*\n.*only +yes", printed)
 
 
 def in_two_processes(folder):
