@@ -42,6 +42,7 @@ class EvaluationRun:
         on_main(self._check_examples, scoring)
         with claim_predictions(self.out / PREDICTIONS, self.examples, self.out):
             on_main(self._prepare_folder, overwrite)
+            on_main(self._refuse_unverifiable, list(runs.values()))
             files = []
             for name, run in runs.items():
                 if name == BASE_PREDICTIONS:
@@ -73,6 +74,15 @@ class EvaluationRun:
                 raise InputError(f"{path} exists. Choose another `--out`, or pass `--overwrite`.")
         for path in existing if overwrite else ():
             path.unlink()
+
+    def _refuse_unverifiable(self, runs: Sequence[Run]) -> None:
+        """With no example left to ask, the earlier replies would pass for those of a model that was retrained since."""
+        is_finished = (path := self.out / SCORES).exists() and not json.loads(path.read_bytes())["errors"]
+        if is_finished and (name := next((run.name for run in runs if run.may_hide_new_weights), None)):
+            raise InputError(
+                f"{self.out} has a finished evaluation, and the server does not tell whether {name} has new weights "
+                "since. Choose another `--out`, or pass `--overwrite` to ask it again."
+            )
 
     def _scoring(self) -> Scoring:
         """Fields add the metric that scores each of them, and classes add macro F1 to their accuracy."""

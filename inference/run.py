@@ -37,6 +37,11 @@ class Run(ABC):
     def name(self) -> str:
         """What the results call the model."""
 
+    @property
+    def may_hide_new_weights(self) -> bool:
+        """Whether a retrained model can stand behind this name without changing a checksum."""
+        return False
+
     @abstractmethod
     def describe(self, examples: Examples | None = None) -> str:
         """How the model is asked, and what `examples` were taken to mean."""

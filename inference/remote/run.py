@@ -13,6 +13,7 @@ from ..checksums import example_checksum
 from ..run import Predictions, Run
 from .fields import RequestFields
 from .predictor import RemotePredictor
+from .server import Engine
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ class RemoteRun(Run):
     @property
     def name(self) -> str:
         return f"{self.fields.server.model} at {self.fields.server.address.name}"
+
+    @property
+    def may_hide_new_weights(self) -> bool:
+        return self.fields.server.engine in (Engine.llama_cpp, Engine.vllm)  # Both name a model by its path.
 
     def describe(self, examples: Examples | None = None) -> str:
         server = " ".join([f"Asking {self.name} ({self.fields.server.engine}).", *self.fields.notes()])

@@ -271,6 +271,25 @@ def test_each_engine_is_asked_as_the_run_is(capsys, owner, expected):
         }
 
 
+@pytest.mark.parametrize("owner", ["llamacpp", "vllm"])
+def test_the_score_of_earlier_weights_is_not_given_for_new_ones(capsys, owner):
+    questions(["a", "b"])
+    replies = {"a": "wrong"}
+
+    def answer(handler, body):
+        return replies.get(question(body)) or handler.fail(503)
+
+    with stand_in(answer, owner) as server:
+        assert evaluate(server.url) == 1
+        replies["b"] = "wrong"
+        assert (evaluate(server.url), read_json("out/scores.json")["exact"]) == (0, 0)
+        replies |= {"a": "a!", "b": "b!"}
+        assert evaluate(server.url) != 0
+        assert "does not tell whether" in capsys.readouterr().err
+        assert len(read_lines("out/predictions.jsonl")) == 2
+        assert (evaluate(server.url, "--overwrite"), read_json("out/scores.json")["exact"]) == (0, 1)
+
+
 def test_llama_cpp_gets_the_fields_with_the_spacing_that_was_learned():
     with stand_in(lambda handler, body: '{"a": null, "b": "1"}', "llamacpp") as server:
         assert predict(server.url, "--fields", "a,b") == 0
