@@ -1,0 +1,1 @@
+"""`StockProcessor` against the processor that it wraps."""
