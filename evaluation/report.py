@@ -79,5 +79,6 @@ def _shown(outcomes: Sequence[Outcome], examples: Examples, task: Task) -> Itera
 
 def _relative(source: object) -> object:
     """A file below the working folder is named from there, so that the name holds when that folder is moved."""
-    is_below = isinstance(source, str) and Path(source).is_relative_to(Path.cwd())
-    return Path(str(source)).relative_to(Path.cwd()) if is_below else source
+    if isinstance(source, str) and Path(source).is_relative_to(folder := Path.cwd()):
+        return Path(source).relative_to(folder)
+    return source

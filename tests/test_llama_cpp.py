@@ -5,8 +5,6 @@ probabilities depend on the whole prompt and on each tile. They also lie close t
 some token of a long reply. So the check compares a short one, and the test compares the probabilities themselves.
 """
 
-import base64
-import io
 import json
 import os
 import shutil
@@ -77,9 +75,7 @@ def source_logprobs(model, processor, image):
 
 def served_logprobs(export, image):
     """The ids of the 20 likeliest first tokens, and their log-probabilities."""
-    image.save(file := io.BytesIO(), "PNG")
-    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-    messages = [user({"type": "image_url", "image_url": {"url": url}}, PROMPT)]
+    messages = check._messages(image, PROMPT)
     files = ["--model", str(export / "model.gguf"), "--mmproj", str(export / "mmproj.gguf")]
     with check._serving(["llama-server", *files, "--jinja", "--ctx-size", "1024"]) as send:
         answer = send(

@@ -79,13 +79,17 @@ def _ask_source(
     return Reply(processor.text_encoder().decode_reply(ids[0, len(sequence.ids) :].tolist()).strip(), len(sequence.ids))
 
 
-def _ask_server(send: partial[Any], image: Image.Image, question: str) -> Reply:
-    """It sends no system prompt, since the export's template must add that."""
+def _messages(image: Image.Image, question: str) -> list[dict[str, Any]]:
+    """They have no system prompt, since the export's template must add that."""
     image.save(file := io.BytesIO(), "PNG")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question}]
+    return [{"role": "user", "content": content}]
+
+
+def _ask_server(send: partial[Any], image: Image.Image, question: str) -> Reply:
     options = {"temperature": 0, "repeat_penalty": 1, "max_tokens": _NEW_TOKENS, "reasoning_format": "none"}
-    answer = send("/v1/chat/completions", {"messages": [{"role": "user", "content": content}], **options})
+    answer = send("/v1/chat/completions", {"messages": _messages(image, question), **options})
     return Reply((answer["choices"][0]["message"]["content"] or "").strip(), answer["usage"]["prompt_tokens"])
 
 
